@@ -1,0 +1,162 @@
+//! Handles to a block of a pool.
+//!
+//! Invariant: from its allocation until it is given back, a block is reached either through one
+//! `Buf` or through any number of `SharedBuf`s, and each handle's range lies inside its block.
+//! A block's count of sharers is 1 whenever it is free or in a `Buf`.
+#![allow(unsafe_code)]
+
+use std::ops::{Bound, Deref, DerefMut, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering, fence};
+use std::{fmt, slice};
+
+use crate::pool::Shared;
+
+/// An owned, writable buffer. Dropping it, on any thread, returns it to its pool.
+pub struct Buf(SharedBuf);
+
+/// A frozen buffer: read-only, and cheap to clone and slice. Its memory returns to the pool when
+/// the last handle drops.
+pub struct SharedBuf {
+    pool: Arc<Shared>,
+    start: *mut u8,
+    len: usize,
+    block: u32,
+}
+
+// SAFETY: the handle keeps the pool mapped, and the count of sharers is atomic.
+unsafe impl Send for SharedBuf {}
+// SAFETY: a shared handle only reads.
+unsafe impl Sync for SharedBuf {}
+
+impl Buf {
+    /// `block` must be freshly allocated, and cover `len` bytes at `offset`.
+    pub(crate) fn new(pool: Arc<Shared>, block: u32, offset: usize, len: usize) -> Self {
+        let start = pool.region.mapping().as_ptr().wrapping_add(offset);
+        Self(SharedBuf { pool, start, len, block })
+    }
+
+    /// Shortens the buffer to at most `len` bytes.
+    #[inline]
+    pub fn truncate(&mut self, len: usize) {
+        self.0.len = self.0.len.min(len);
+    }
+
+    /// Gives up writing, so that the bytes can be shared.
+    #[inline]
+    pub fn freeze(self) -> SharedBuf {
+        self.0
+    }
+}
+
+impl SharedBuf {
+    /// Another handle to a part of the same bytes.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    #[must_use]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        let bounds: (Bound<usize>, Bound<usize>) =
+            (range.start_bound().cloned(), range.end_bound().cloned());
+        let part = &self[bounds];
+        let mut handle = self.clone();
+        (handle.start, handle.len) = (self.start.with_addr(part.as_ptr().addr()), part.len());
+        handle
+    }
+
+    fn sharers(&self) -> &AtomicUsize {
+        &self.pool.sharers[self.block as usize]
+    }
+}
+
+impl Clone for SharedBuf {
+    fn clone(&self) -> Self {
+        // The pool's own count is raised with ours, and aborts before either could overflow.
+        let pool = self.pool.clone();
+        self.sharers().fetch_add(1, Ordering::Relaxed);
+        Self { pool, ..*self }
+    }
+}
+
+impl Drop for SharedBuf {
+    fn drop(&mut self) {
+        let sharers = self.sharers();
+        // The only handle cannot be cloned meanwhile, so it needs no read-modify-write.
+        if sharers.load(Ordering::Acquire) != 1 {
+            if sharers.fetch_sub(1, Ordering::Release) != 1 {
+                return;
+            }
+            fence(Ordering::Acquire);
+            sharers.store(1, Ordering::Relaxed);
+        }
+        self.pool.give_back(self.block);
+    }
+}
+
+impl Deref for SharedBuf {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range is mapped and initialised, and is written only through `&mut Buf`.
+        unsafe { slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
+impl Deref for Buf {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Buf {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: a `Buf` is the only handle to its block, and peers can only read the pool.
+        unsafe { slice::from_raw_parts_mut(self.0.start, self.0.len) }
+    }
+}
+
+impl From<Buf> for SharedBuf {
+    #[inline]
+    fn from(buf: Buf) -> Self {
+        buf.freeze()
+    }
+}
+
+impl AsRef<[u8]> for Buf {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buf {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl AsRef<[u8]> for SharedBuf {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buf({} bytes)", self.len())
+    }
+}
+
+impl fmt::Debug for SharedBuf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SharedBuf({} bytes)", self.len)
+    }
+}

@@ -1,0 +1,48 @@
+use std::io;
+
+/// Why memory could not be obtained or mapped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Hugepages were required, and the kernel gave none or too few.
+    #[error(
+        "hugepages are required, but {pages} free pages of 2 MiB could not be had ({cause}); \
+         raise vm.nr_hugepages by {pages} (in a container, its hugepage limit too), \
+         or set hugepages = \"prefer\""
+    )]
+    Hugepages {
+        /// How many 2 MiB pages were needed.
+        pages: usize,
+        /// What the kernel answered.
+        cause: io::Error,
+    },
+    /// A NUMA node was required, and the memory is not on it.
+    #[error(
+        "NUMA placement is required, but {cause}; free memory on that node, \
+         or set numa = \"prefer\""
+    )]
+    Numa {
+        /// What went wrong.
+        cause: String,
+    },
+    /// The host does not have this much memory.
+    #[error("{len} bytes of memory are needed, but the host has {available} free; ask for less")]
+    TooLarge {
+        /// The bytes asked for.
+        len: usize,
+        /// The bytes that the kernel reports as available.
+        available: usize,
+    },
+    /// The descriptor is not memory that can be mapped without risking `SIGBUS`.
+    #[error("the descriptor is not a non-empty memfd sealed against shrinking")]
+    Unsealed,
+    /// A system call failed.
+    #[error("cannot create or map shared memory: {0}")]
+    Os(#[from] io::Error),
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Os(errno.into())
+    }
+}

@@ -1,0 +1,226 @@
+//! A mapped memfd whose bytes another process or a card may change at any time.
+//!
+//! Invariant: `start..start + len` stays mapped, and backed by a file that cannot shrink, until
+//! the `Mapping` drops. No reference to plain bytes leaves this module.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::{fmt, io};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
+use rustix::mm::{MapFlags, ProtFlags};
+
+use crate::Error;
+
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+/// Linux 6.1's `MADV_COLLAPSE`, which not every C library names yet.
+const COLLAPSE: i32 = 25;
+
+/// What a mapping may do to its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Read only.
+    Read,
+    /// Read and write.
+    ReadWrite,
+}
+
+/// Shared memory in this address space, reached by copies and atomics only.
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+    access: Access,
+    /// Covers the mapping, and unmaps it on drop.
+    _span: MmapRaw,
+}
+
+// SAFETY: the mapping belongs to no thread, and every safe access tolerates concurrent ones.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps and faults in a memfd that came from another process.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsealed`] unless the file is sealed against shrinking, since a truncation would
+    /// turn into `SIGBUS` here.
+    pub fn open(file: BorrowedFd<'_>, access: Access) -> Result<Self, Error> {
+        if !fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            return Err(Error::Unsealed);
+        }
+        let len = usize::try_from(fstat(file)?.st_size).unwrap_or(0);
+        if len == 0 {
+            return Err(Error::Unsealed);
+        }
+        let mapping = Self::new(file, len, access)?;
+        mapping.fault_in()?;
+        Ok(mapping)
+    }
+
+    /// `file` must be `len` bytes long and sealed against shrinking.
+    pub(crate) fn new(file: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Self> {
+        let hugetlb = rustix::fs::fstatfs(file)?.f_type == libc::HUGETLBFS_MAGIC;
+        // Transparent hugepages need an aligned address, which the kernel does not pick by itself
+        // for shared memory. So reserve more, and put the file inside the reservation.
+        let align = !hugetlb && len >= HUGE_PAGE;
+        let mut options = MmapOptions::new();
+        let span = match (align, access) {
+            (true, _) => options.len(len + HUGE_PAGE).no_reserve_swap().map_anon()?.into(),
+            (false, Access::Read) => options.len(len).map_raw_read_only(&file)?,
+            (false, Access::ReadWrite) => options.len(len).map_raw(&file)?,
+        };
+        let base = span.as_mut_ptr();
+        let skip = if align { base.addr().wrapping_neg() % HUGE_PAGE } else { 0 };
+        let start = NonNull::new(base.wrapping_add(skip)).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let mapping = Self { start, len, access, _span: span };
+        if align {
+            mapping.overlay(file)?;
+        }
+        mapping.advise(libc::MADV_DONTFORK)?;
+        Ok(mapping)
+    }
+
+    /// Puts `file`, which must be as long as the mapping and sealed, at the mapping's address.
+    pub(crate) fn overlay(&self, file: BorrowedFd<'_>) -> io::Result<()> {
+        let protection = match self.access {
+            Access::Read => ProtFlags::READ,
+            Access::ReadWrite => ProtFlags::READ | ProtFlags::WRITE,
+        };
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: the range is ours, and the kernel swaps its pages in one step. To a concurrent
+        // reader that is one more change of contents.
+        unsafe { rustix::mm::mmap(self.as_ptr().cast(), self.len, protection, flags, file, 0) }?;
+        // A forked child must not be able to write to what its parent goes on using.
+        self.advise(libc::MADV_DONTFORK)
+    }
+
+    /// Faults every page in. A shortage is an error here, where a first touch would be a signal.
+    pub(crate) fn fault_in(&self) -> io::Result<()> {
+        let advice = match self.access {
+            Access::Read => libc::MADV_POPULATE_READ,
+            Access::ReadWrite => libc::MADV_POPULATE_WRITE,
+        };
+        self.advise(advice).map_err(|error| match error.raw_os_error() {
+            Some(libc::EINVAL) => io::Error::other("Linux 5.14 or later is needed"),
+            Some(libc::EFAULT) => io::Error::from_raw_os_error(libc::ENOMEM),
+            _ => error,
+        })
+    }
+
+    pub(crate) fn ask_for_transparent_hugepages(&self) {
+        // The caller reads back what was obtained.
+        let _ = self.advise(libc::MADV_HUGEPAGE);
+    }
+
+    /// Gathers faulted-in pages into hugepages, also where faults alone would not make any.
+    pub(crate) fn collapse(&self) {
+        let _ = self.advise(COLLAPSE);
+    }
+
+    fn advise(&self, advice: i32) -> io::Result<()> {
+        // SAFETY: the range is ours, and no advice used in this module changes its contents.
+        match unsafe { libc::madvise(self.as_ptr().cast(), self.len, advice) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// The first byte, aligned to a page.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the mapping can be written to.
+    #[inline]
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Copies bytes out. An aligned 8-byte word is read whole.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let from = self.locate(offset, into.len());
+        if into.len() == 8 && offset.is_multiple_of(8) {
+            // SAFETY: in bounds and aligned. A relaxed load is valid on read-only memory too.
+            let word = unsafe { AtomicU64::from_ptr(from.cast()) }.load(Ordering::Relaxed);
+            into.copy_from_slice(&word.to_ne_bytes());
+        } else {
+            // SAFETY: `from` is in bounds, and cannot overlap an exclusive slice.
+            unsafe { racy_copy(into.as_mut_ptr(), from, into.len()) };
+        }
+        fence(Ordering::Acquire);
+    }
+
+    /// Copies bytes in. An aligned 8-byte word is written whole.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds, or the mapping is read-only.
+    #[inline]
+    pub fn write(&self, offset: usize, from: &[u8]) {
+        assert_eq!(self.access, Access::ReadWrite);
+        fence(Ordering::Release);
+        match <[u8; 8]>::try_from(from) {
+            Ok(word) if offset.is_multiple_of(8) => {
+                self.atomic(offset).store(u64::from_ne_bytes(word), Ordering::Relaxed);
+            }
+            // SAFETY: the target is in bounds and writable, and no slice of it exists.
+            _ => unsafe { racy_copy(self.locate(offset, from.len()), from.as_ptr(), from.len()) },
+        }
+    }
+
+    /// The word at `offset`.
+    ///
+    /// # Panics
+    ///
+    /// If it is out of bounds or not aligned to 8 bytes, or the mapping is read-only.
+    #[inline]
+    pub fn atomic(&self, offset: usize) -> &AtomicU64 {
+        assert!(self.access == Access::ReadWrite && offset.is_multiple_of(8));
+        // SAFETY: in bounds, aligned, writable, and mapped for as long as `self` is borrowed.
+        unsafe { AtomicU64::from_ptr(self.locate(offset, 8).cast()) }
+    }
+
+    #[inline]
+    fn locate(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset, "range outside the mapping");
+        self.as_ptr().wrapping_add(offset)
+    }
+}
+
+impl fmt::Debug for Mapping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Mapping({:p}, {} bytes, {:?})", self.start, self.len, self.access)
+    }
+}
+
+/// A copy that may race with other accesses. Rust has no byte-wise atomic copy yet, so this hides
+/// the C library's from the optimiser, which can then assume nothing about the bytes.
+///
+/// # Safety
+///
+/// Both ranges must be valid and must not overlap.
+#[inline]
+unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
+    type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static COPY: Copy = libc::memcpy;
+    // SAFETY: the static is readable, and the caller vouches for the ranges.
+    unsafe { std::ptr::read_volatile(&raw const COPY)(to.cast(), from.cast(), len) };
+}

@@ -1,0 +1,186 @@
+//! A region cut into buffers by one thread, and given back by any.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::task::Waker;
+
+use crossbeam_queue::ArrayQueue;
+
+use crate::allocator::{Allocator, GRANULE};
+use crate::{Backing, Buf, Error, Region, RegionOptions};
+
+/// Returned buffers taken in by one allocation that succeeds, which bounds its time.
+const RETURNS_PER_ALLOCATION: usize = 4;
+
+/// What a pool shares with its buffers, which may outlive it.
+pub(crate) struct Shared {
+    pub(crate) region: Region,
+    /// For each block, how many handles to it exist once it is frozen.
+    pub(crate) sharers: Box<[AtomicUsize]>,
+    returned: ArrayQueue<u32>,
+    awaited: AtomicBool,
+    waker: Option<Waker>,
+}
+
+impl Shared {
+    pub(crate) fn give_back(&self, block: u32) {
+        let pushed = self.returned.push(block);
+        debug_assert!(pushed.is_ok(), "the queue has room for every buffer");
+        self.wake_if_awaited();
+    }
+
+    // The queue's indices are sequentially consistent, as this flag is: either the thread that
+    // returns a buffer sees the flag, or the one that set it sees the buffer.
+    fn wake_if_awaited(&self) {
+        if self.awaited.load(Ordering::SeqCst)
+            && self.awaited.swap(false, Ordering::SeqCst)
+            && let Some(waker) = &self.waker
+        {
+            waker.wake_by_ref();
+        }
+    }
+}
+
+/// A fixed amount of memory, handed out as [`Buf`]s with no system call, lock or heap allocation.
+///
+/// It holds at most one buffer for each KiB of its size, but at least 1,024 and at most 1,048,576.
+pub struct Pool {
+    allocator: Allocator,
+    shared: Arc<Shared>,
+    starved: bool,
+}
+
+impl Pool {
+    /// The largest pool, in bytes.
+    pub const MAX_SIZE: usize = 128 << 30;
+
+    /// Obtains the memory. After an allocation has failed, `waker` is woken by the next buffer
+    /// that comes back.
+    ///
+    /// # Errors
+    ///
+    /// As [`Region::new`], and for a size above [`Pool::MAX_SIZE`].
+    pub fn new(options: &RegionOptions, waker: Option<Waker>) -> Result<Self, Error> {
+        if options.len > Self::MAX_SIZE {
+            return Err(Error::TooLarge { len: options.len, available: Self::MAX_SIZE });
+        }
+        // Buffers are plain slices, so nobody else may ever write to them.
+        let region = Region::new(&RegionOptions { peers: crate::Access::Read, ..options.clone() })?;
+        let size = region.mapping().size();
+        let buffers = (size >> 10).clamp(1 << 10, 1 << 20);
+        let allocator = Allocator::new((size / GRANULE) as u32, buffers);
+        let shared = Arc::new(Shared {
+            region,
+            sharers: (0..allocator.block_count()).map(|_| AtomicUsize::new(1)).collect(),
+            returned: ArrayQueue::new(buffers),
+            awaited: AtomicBool::new(false),
+            waker,
+        });
+        Ok(Self { allocator, shared, starved: false })
+    }
+
+    /// A buffer of `len` bytes, aligned to 64, or `None` if there is no room now. It holds
+    /// whatever was last written there.
+    pub fn alloc(&mut self, len: usize) -> Option<Buf> {
+        self.collect(RETURNS_PER_ALLOCATION);
+        let (block, offset) = self.allocator.allocate(len).or_else(|| self.last_try(len))?;
+        Some(Buf::new(self.shared.clone(), block, offset, len))
+    }
+
+    #[cold]
+    fn last_try(&mut self, len: usize) -> Option<(u32, usize)> {
+        self.collect(usize::MAX);
+        let found = self.allocator.allocate(len);
+        if found.is_none() {
+            self.starved = true;
+            self.shared.awaited.store(true, Ordering::SeqCst);
+            if !self.shared.returned.is_empty() {
+                self.shared.wake_if_awaited();
+            }
+        }
+        found
+    }
+
+    fn collect(&mut self, most: usize) {
+        for _ in 0..most {
+            // Unlike `pop`, this needs no fence to find the queue empty.
+            if self.shared.returned.is_empty() {
+                break;
+            }
+            if let Some(block) = self.shared.returned.pop() {
+                self.allocator.release(block);
+            }
+        }
+    }
+
+    /// True once for each time that a buffer came back after a failed allocation.
+    pub fn take_recovery(&mut self) -> bool {
+        let recovered = self.starved && !self.shared.awaited.load(Ordering::SeqCst);
+        self.starved &= !recovered;
+        recovered
+    }
+
+    /// The bytes that are not in any buffer.
+    pub fn free_bytes(&mut self) -> usize {
+        self.collect(usize::MAX);
+        self.allocator.free_bytes()
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.shared.region.mapping().size()
+    }
+
+    /// What was obtained.
+    pub fn backing(&self) -> Backing {
+        self.shared.region.backing()
+    }
+
+    /// Where `bytes` start within this pool, or `None` if they are elsewhere.
+    #[inline]
+    pub fn offset_of(&self, bytes: &[u8]) -> Option<usize> {
+        let offset =
+            bytes.as_ptr().addr().checked_sub(self.shared.region.mapping().as_ptr().addr())?;
+        (offset < self.size()).then_some(offset)
+    }
+
+    /// A handle for registering the memory with a device or passing it to a peer.
+    pub fn memory(&self) -> PoolMemory {
+        PoolMemory(self.shared.clone())
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} bytes on {})", self.size(), self.backing().pages)
+    }
+}
+
+/// Keeps a pool's memory mapped, and says where it is.
+#[derive(Clone)]
+pub struct PoolMemory(Arc<Shared>);
+
+impl PoolMemory {
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.region.mapping().as_ptr()
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> usize {
+        self.0.region.mapping().size()
+    }
+
+    /// The descriptor, which is sealed so that it can only be read.
+    pub fn file(&self) -> Arc<OwnedFd> {
+        self.0.region.file()
+    }
+}
+
+impl fmt::Debug for PoolMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.region.mapping().fmt(f)
+    }
+}

@@ -1,0 +1,20 @@
+//! Pinned worker threads for Sidelane: choosing cores, the worker loop and its idling, and the
+//! ways in which other threads reach a worker.
+
+mod affinity;
+mod clock;
+mod doorbell;
+mod error;
+mod idle;
+mod mailbox;
+mod topology;
+mod workers;
+
+pub use affinity::{Pin, allowed_cores, avoid_pinned_cores, current_core, parse_core_list};
+pub use clock::Clock;
+pub use doorbell::Doorbell;
+pub use error::Error;
+pub use idle::{Idle, Idler};
+pub use mailbox::{Inbox, Mailbox, Undelivered, mailbox};
+pub use topology::{Cpu, Topology};
+pub use workers::{Pinning, Seat, Stopper, Work, WorkerPlan, Workers};
