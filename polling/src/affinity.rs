@@ -32,6 +32,16 @@ pub fn allowed_cores() -> Vec<usize> {
     allowed.into_iter().collect()
 }
 
+/// Checks a core against the [`allowed_cores`].
+///
+/// # Errors
+///
+/// [`Error::CoreNotAllowed`], which lists them.
+pub fn check_core(core: usize, allowed: &[usize]) -> Result<(), Error> {
+    let refusal = || Error::CoreNotAllowed { core, allowed: format_core_list(allowed) };
+    allowed.contains(&core).then_some(()).ok_or_else(refusal)
+}
+
 /// The core that the calling thread is on at this moment.
 pub fn current_core() -> usize {
     rustix::thread::sched_getcpu()
@@ -57,10 +67,7 @@ impl Pin {
     ///
     /// When `core` is not among the [`allowed_cores`].
     pub fn current_thread(core: usize) -> Result<Self, Error> {
-        let allowed = allowed_cores();
-        if !allowed.contains(&core) {
-            return Err(Error::CoreNotAllowed { core, allowed: format_core_list(&allowed) });
-        }
+        check_core(core, &allowed_cores())?;
         if !core_affinity::set_for_current(core_affinity::CoreId { id: core }) {
             return Err(Error::PinRefused(core));
         }

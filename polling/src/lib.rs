@@ -10,7 +10,9 @@ mod mailbox;
 mod topology;
 mod workers;
 
-pub use affinity::{Pin, allowed_cores, avoid_pinned_cores, current_core, parse_core_list};
+pub use affinity::{
+    Pin, allowed_cores, avoid_pinned_cores, check_core, current_core, parse_core_list,
+};
 pub use clock::Clock;
 pub use doorbell::Doorbell;
 pub use error::Error;

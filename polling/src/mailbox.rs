@@ -54,11 +54,15 @@ impl<T> Mailbox<T> {
 }
 
 impl<T> Inbox<T> {
-    /// The oldest item, if there is one.
+    /// Whether nothing is waiting. Unlike a [`take`](Self::take), it costs no fence.
     #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.queue.is_empty()
+    }
+
+    /// The oldest item, if there is one.
     pub fn take(&self) -> Option<T> {
-        // Unlike `pop`, this needs no fence to find the queue empty.
-        if self.0.queue.is_empty() { None } else { self.0.queue.pop() }
+        self.0.queue.pop()
     }
 
     /// Refuses further items. Those already queued can still be taken.

@@ -28,9 +28,13 @@ pub struct Topology {
 impl Topology {
     /// Asks hwloc if the `hwloc` feature is on, and reads sysfs otherwise.
     pub fn detect() -> Self {
+        // hwloc visits each core as it looks around, which must not happen to the caller's thread.
         #[cfg(feature = "hwloc")]
-        if let Ok(topology) = hwlocality::Topology::new() {
-            return Self::from_hwloc(&topology);
+        if let Ok(Ok(Some(topology))) = std::thread::Builder::new()
+            .spawn(|| Some(Self::from_hwloc(&hwlocality::Topology::new().ok()?)))
+            .map(std::thread::JoinHandle::join)
+        {
+            return topology;
         }
         Self::from_sysfs()
     }

@@ -1,0 +1,142 @@
+//! `sidelane bench latency`, `rate` and `bandwidth`.
+
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use sidelane::polling::{Topology, allowed_cores, check_core, parse_core_list};
+use sidelane::{Address, Config, Policy};
+use sidelane_bench::{Length, Mode, Op, Workload};
+
+use crate::WorkerOptions;
+use crate::failure::{Failure, log, print};
+use crate::serve::ChildServer;
+
+const DEFAULT_DURATION: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Options {
+    /// The address of a `bench serve` [default: a server process of its own, over shared memory]
+    #[arg(long, value_name = "ADDR")]
+    connect: Option<Address>,
+    /// The operation to time
+    #[arg(long, default_value = "send", value_parser = op_parser())]
+    op: Op,
+    /// The bytes in each, such as 32 or 4KiB [default: 32, and 1MiB for bandwidth]
+    #[arg(long, value_parser = sidelane::parse_size, allow_hyphen_values = true)]
+    size: Option<usize>,
+    /// How many to time
+    #[arg(long, value_name = "N", value_parser = parse_count, allow_hyphen_values = true)]
+    count: Option<u64>,
+    /// How long to run, such as 5s [default: 2s]
+    #[arg(long, conflicts_with = "count", value_parser = parse_length, allow_hyphen_values = true)]
+    duration: Option<Duration>,
+    /// The client's core, then that of the server it starts [default: picked]
+    #[arg(long, value_name = "A[,B]", value_parser = parse_cores, allow_hyphen_values = true)]
+    cores: Option<Cores>,
+    /// Write and check every byte, not only the ends of payloads over 256 bytes
+    #[arg(long)]
+    verify: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    worker: WorkerOptions,
+}
+
+#[derive(Clone)]
+struct Cores(Vec<usize>);
+
+fn op_parser() -> impl TypedValueParser<Value = Op> {
+    let named = |name: String| Op::ALL.into_iter().find(|op| op.name() == name).ok_or("unknown");
+    PossibleValuesParser::new(Op::ALL.map(Op::name)).try_map(named)
+}
+
+fn parse_count(text: &str) -> Result<u64, &'static str> {
+    text.replace('_', "")
+        .parse()
+        .ok()
+        .filter(|count| *count > 0)
+        .ok_or("write a whole number of at least 1")
+}
+
+fn parse_length(text: &str) -> Result<Duration, String> {
+    let time = sidelane::parse_duration(text).map_err(|error| error.to_string())?;
+    if time.is_zero() { Err("write a time above zero, such as 5s".to_owned()) } else { Ok(time) }
+}
+
+fn parse_cores(text: &str) -> Result<Cores, String> {
+    let cores = parse_core_list(text).map_err(|error| error.to_string())?;
+    if cores.len() <= 2 {
+        Ok(Cores(cores))
+    } else {
+        Err("name one core or two, such as 2,3".to_owned())
+    }
+}
+
+pub fn run(options: &Options, mode: Mode, default_size: usize) -> Result<(), Failure> {
+    let config = options.worker.load()?;
+    let mut workload = Workload::new(mode, options.op, options.size.unwrap_or(default_size));
+    workload.verify = options.verify;
+    if options.size.is_some_and(|size| size != workload.size) {
+        log("an atomic operation is always of 8 bytes, so --size has no effect");
+    }
+    let length = options
+        .count
+        .map_or(Length::Time(options.duration.unwrap_or(DEFAULT_DURATION)), Length::Count);
+    let [client_core, server_core] = choose_cores(options, &config)?;
+    let config = options.worker.apply(&config, Some(client_core)).build()?;
+
+    let server;
+    let address = match &options.connect {
+        Some(address) => address,
+        None => {
+            server = ChildServer::start(server_core, &options.worker)?;
+            &server.address
+        }
+    };
+    let report = sidelane_bench::run(&config, address, workload, length)?;
+    report.warnings.iter().for_each(|warning| log(format_args!("client: {warning}")));
+    if options.json {
+        print(format_args!(
+            "{}\n",
+            serde_json::to_string(&report).map_err(|error| Failure::Run(error.to_string()))?
+        ))?;
+    } else {
+        print(&report)?;
+    }
+    match report.errors {
+        0 => Ok(()),
+        errors => Err(Failure::Run(format!("{errors} payloads were wrong or missing"))),
+    }
+}
+
+/// The client's core and the server's: from `--cores`, else from the configuration, else picked.
+fn choose_cores(options: &Options, config: &Config) -> Result<[usize; 2], Failure> {
+    let (named, place) = match (&options.cores, &options.worker.config) {
+        (Some(Cores(cores)), _) => (&cores[..], "--cores".to_owned()),
+        (None, path) => (
+            config.cores(),
+            format!("{}: workers.cores", path.clone().unwrap_or_default().display()),
+        ),
+    };
+    let (allowed, topology) = (allowed_cores(), Topology::detect());
+    if config.pinning() == Policy::Require {
+        let check = |core: &usize| {
+            check_core(*core, &allowed).map_err(|cause| Failure::Usage(format!("{place}: {cause}")))
+        };
+        named.iter().take(2).try_for_each(check)?;
+    }
+    let other_than = |taken: &[usize]| {
+        let apart = topology.pick(1, None, taken).ok().map(|picked| picked[0]);
+        apart
+            .or_else(|| allowed.iter().copied().find(|core| !taken.contains(core)))
+            .unwrap_or(allowed[0])
+    };
+    Ok(match *named {
+        [client, server, ..] => [client, server],
+        [client] => [client, other_than(&[client])],
+        // The server gets the first choice, as a `bench serve` of its own would take it.
+        [] => [other_than(&[other_than(&[])]), other_than(&[])],
+    })
+}

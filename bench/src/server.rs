@@ -1,0 +1,230 @@
+//! The passive side of every workload.
+
+use sidelane::{
+    ConnId, Context, Error, Event, Handler, Hello, PerConnection, RemoteWindow, Request, Rights,
+    Window, WorkerReport,
+};
+
+use crate::payload::{Pattern, Target};
+use crate::protocol::{read_tally, send_payload, write_payload};
+use crate::{Mode, Op, Placement, Workload};
+
+/// A handler that serves any number of benchmark runs, at once or in turn.
+pub struct Server {
+    sessions: PerConnection<Session>,
+    /// The clients whose writes come unannounced, and so have to be looked for.
+    watched: Vec<ConnId>,
+    hello: Vec<u8>,
+    sleeps: bool,
+}
+
+struct Session {
+    conn: ConnId,
+    workload: Workload,
+    pattern: Pattern,
+    client_sleeps: bool,
+    target: Option<Target>,
+    client_window: Option<RemoteWindow>,
+    received: u64,
+    answered: u64,
+    owes_tally: bool,
+    errors: u64,
+}
+
+impl Server {
+    /// The handler for this worker.
+    pub fn new(worker: &WorkerReport) -> Self {
+        let (hello, sleeps) = (Placement::encode(worker), worker.idle != sidelane::Idle::Spin);
+        Self { sessions: PerConnection::new(), watched: Vec::new(), hello, sleeps }
+    }
+
+    #[cold]
+    fn admit(&mut self, cx: &mut Context<'_>, request: Request) {
+        let prepared = Workload::decode(&request.peer().data).map_err(str::to_owned).and_then(
+            |(workload, sleeps)| {
+                let (window, target) = prepare(cx, &workload).map_err(|error| error.to_string())?;
+                Ok((workload, sleeps, window, target))
+            },
+        );
+        let (workload, client_sleeps, window, target) = match prepared {
+            Ok(prepared) => prepared,
+            Err(why) => {
+                return drop(
+                    request.reject(1, &why.as_bytes()[..why.len().min(Request::MAX_ANSWER)]),
+                );
+            }
+        };
+        let hello = window.iter().fold(Hello::new().data(&self.hello), Hello::window);
+        let Ok(conn) = cx.accept_with(request, &hello) else { return };
+        let session = Session {
+            conn,
+            workload,
+            pattern: workload.pattern(),
+            client_sleeps,
+            target,
+            client_window: None,
+            received: 0,
+            answered: 0,
+            owes_tally: false,
+            errors: 0,
+        };
+        self.sessions.insert(conn, session);
+    }
+
+    #[inline(never)]
+    fn other_event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
+        match event {
+            Event::Request(request) => self.admit(cx, request),
+            Event::Connected { conn, window, .. } => {
+                if let Some(Session { workload, client_window, .. }) = self.sessions.get_mut(conn) {
+                    *client_window = window;
+                    if (workload.op, workload.mode) == (Op::Write, Mode::Latency)
+                        && !workload.notifies(self.sleeps)
+                    {
+                        self.watched.push(conn);
+                    }
+                }
+            }
+            Event::Notified { conn, notice, .. } => {
+                if let Some(session) = self.sessions.get_mut(conn) {
+                    session.received += 1;
+                    let is_right =
+                        session.has_write(session.received) && notice == session.received as u32;
+                    session.errors += u64::from(!is_right);
+                    session.answer(cx);
+                }
+            }
+            Event::Writable { conn, .. } => {
+                self.sessions.get_mut(conn).into_iter().for_each(|session| session.answer(cx))
+            }
+            Event::PoolReady => {
+                self.sessions.iter_mut().for_each(|(_, session)| session.answer(cx))
+            }
+            Event::Closed { conn, .. } => {
+                self.sessions.remove(conn);
+                self.watched.retain(|watched| *watched != conn);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The window to offer, and the means of checking what is written to it.
+fn prepare(
+    cx: &mut Context<'_>,
+    workload: &Workload,
+) -> sidelane::Result<(Option<Window>, Option<Target>)> {
+    if workload.mode == Mode::Latency
+        && matches!(workload.op, Op::Send | Op::Write)
+        && let Err(error @ Error::TooLarge { .. }) = cx.alloc(workload.size)
+    {
+        return Err(error);
+    }
+    Ok(match workload.op {
+        Op::Send => (None, None),
+        Op::Atomic => (Some(Window::new(8, Rights::ATOMIC)?), None),
+        Op::Write => {
+            let target = Target::new(workload.pattern(), workload.slots())?;
+            (Some(target.window.clone()), Some(target))
+        }
+        Op::Read => {
+            let window = Window::new((workload.size * workload.slots()).max(1), Rights::READ)?;
+            let mut payload = vec![0; workload.size];
+            for slot in 0..workload.slots() {
+                workload.pattern().fill(&mut payload, slot as u64 + 1);
+                window.write(slot * workload.size, &payload)?;
+            }
+            (Some(window), None)
+        }
+    })
+}
+
+impl Handler for Server {
+    #[inline(always)]
+    fn event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
+        let Event::Message(message) = event else { return self.other_event(cx, event) };
+        let Some(session) = self.sessions.get_mut(message.conn()) else { return };
+        if !message.header().is_empty() {
+            return session.tally(cx, read_tally(message.header()));
+        }
+        session.received += 1;
+        session.errors += u64::from(!session.pattern.holds(&message, session.received));
+        if session.workload.mode == Mode::Latency {
+            match send_payload(cx, session.conn, session.pattern, session.answered + 1) {
+                Ok(()) => session.answered += 1,
+                Err(_) => session.answer(cx),
+            }
+        }
+    }
+
+    #[inline]
+    fn turn(&mut self, cx: &mut Context<'_>) -> usize {
+        let mut work = 0;
+        for conn in &self.watched {
+            if let Some(session) = self.sessions.get_mut(*conn)
+                && session.has_write(session.received + 1)
+            {
+                session.received += 1;
+                session.answer(cx);
+                work += 1;
+            }
+        }
+        work
+    }
+}
+
+impl Session {
+    fn has_write(&mut self, sequence: u64) -> bool {
+        let slots = self.workload.slots() as u64;
+        let slot = if slots == 1 { 0 } else { (sequence % slots) as usize };
+        self.target.as_mut().is_some_and(|target| target.holds(slot, sequence))
+    }
+
+    #[cold]
+    fn tally(&mut self, cx: &mut Context<'_>, last: u64) {
+        self.errors += match (self.workload.op, self.workload.mode, self.workload.verify) {
+            (Op::Read | Op::Atomic, ..) => 0,
+            (Op::Write, Mode::Stream, false) => u64::from(!self.has_write(last)),
+            _ => last.abs_diff(self.received),
+        };
+        self.owes_tally = true;
+        self.answer(cx);
+    }
+
+    /// Sends what is owed, or as much of it as there is room for.
+    fn answer(&mut self, cx: &mut Context<'_>) {
+        match self.try_answer(cx) {
+            Ok(()) | Err(Error::Full | Error::PoolEmpty | Error::Closed) => {}
+            Err(_) => cx.abort(self.conn),
+        }
+    }
+
+    fn try_answer(&mut self, cx: &mut Context<'_>) -> sidelane::Result<()> {
+        while self.answered < self.received {
+            let sequence = self.answered + 1;
+            match (self.workload.op, self.workload.mode, &self.client_window) {
+                (Op::Send, Mode::Latency, _) => {
+                    send_payload(cx, self.conn, self.pattern, sequence)?
+                }
+                (Op::Write, Mode::Latency, Some(window)) => {
+                    write_payload(
+                        cx,
+                        (window, 0),
+                        self.pattern,
+                        sequence,
+                        self.workload.notifies(self.client_sleeps),
+                    )?;
+                }
+                // The slot has been checked, and may be written again.
+                (Op::Write, Mode::Stream, _) => cx.send(self.conn, &[])?,
+                _ => self.answered = self.received - 1,
+            }
+            self.answered += 1;
+        }
+        if self.owes_tally {
+            cx.send_with_header(self.conn, &self.errors.to_le_bytes(), &[])?;
+            self.owes_tally = false;
+        }
+        Ok(())
+    }
+}

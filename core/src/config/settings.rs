@@ -1,0 +1,164 @@
+//! Every setting: its key, its builder method, its default and its legal range.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use sidelane_mempool::Pool;
+
+use super::value::{
+    Cores, Count, Flag, Groups, Idling, Insistence, Ip, Kind, Read, Size, Time, Users, Value,
+};
+use super::{ConfigBuilder, NamedWorker};
+use crate::{Idle, Policy};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+pub(super) const POOL_SIZES: RangeInclusive<usize> = 256 * KIB..=Pool::MAX_SIZE;
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(1)..=DAY;
+/// The longest message or one-sided operation.
+pub(crate) const MAX_MESSAGE: usize = 1 << 30;
+
+macro_rules! settings {
+    ($(
+        $(#[doc = $doc:literal])*
+        $key:literal $field:ident($argument:ty): $type:ty as $kind:ident = $default:expr
+        $(, $range:expr)?;
+    )*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub(crate) struct Settings {
+            $(pub(crate) $field: $type,)*
+            pub(crate) named: Vec<NamedWorker>,
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($field: $default,)* named: Vec::new() }
+            }
+        }
+
+        impl Settings {
+            pub(super) const KEYS: &[&str] = &[$($key),*];
+
+            /// `None` for an unknown key.
+            pub(super) fn assign(&mut self, key: &str, value: &Value) -> Option<Read<()>> {
+                match key {
+                    $($key => Some($kind::read(value).map(|value| self.$field = value)),)*
+                    _ => None,
+                }
+            }
+
+            pub(super) fn shown(&self) -> Vec<(&'static str, Option<String>)> {
+                vec![$(($key, $kind::show(&self.$field))),*]
+            }
+
+            pub(super) fn check_ranges(&self) -> Result<(), (String, String)> {
+                $($(
+                    for value in Option::<$argument>::from(self.$field).iter() {
+                        within::<$kind, _>(value, $range).map_err(|cause| ($key.to_owned(), cause))?;
+                    }
+                )?)*
+                Ok(())
+            }
+        }
+
+        impl ConfigBuilder {$(
+            $(#[doc = $doc])*
+            #[doc = concat!("\n\nThe key is `", $key, "`.")]
+            #[must_use]
+            pub fn $field(mut self, value: $argument) -> Self {
+                self.settings.$field = value.into();
+                self
+            }
+        )*}
+    };
+}
+
+settings! {
+    /// Runs one worker on each of these cores.
+    "workers.cores" cores(&[usize]): Vec<usize> as Cores = Vec::new();
+    /// Runs this many workers, on distinct physical cores picked from the process's cpuset.
+    "workers.count" count(usize): Option<usize> as Count = None, 1..=1024;
+    /// What a worker does when it has no work.
+    "workers.idle" idle(Idle): Idle as Idling = Idle::Spin;
+    /// How long an adaptive worker spins before it sleeps.
+    "workers.spin_for" spin_for(Duration): Duration as Time = Duration::from_micros(200), Duration::ZERO..=DAY;
+    /// Whether workers must be pinned.
+    "workers.pinning" pinning(Policy): Policy as Insistence = Policy::Require;
+    /// How many items a worker's mailbox holds.
+    "workers.mailbox" mailbox(usize): usize as Count = 1024, 1..=1 << 24;
+
+    /// The bytes in each endpoint's pool.
+    "pool.size" pool_size(usize): usize as Size = 64 * MIB, POOL_SIZES;
+    /// Whether pools must be on hugepages.
+    "pool.hugepages" hugepages(Policy): Policy as Insistence = Policy::Prefer;
+    /// Whether a pool must be on its worker's NUMA node.
+    "pool.numa" numa(Policy): Policy as Insistence = Policy::Prefer;
+
+    /// The longest message that is copied and not lent. A power of two.
+    "connection.small_message" small_message(usize): usize as Size = 2 * KIB, 64..=64 * KIB;
+    /// The longest message that this side takes.
+    "connection.max_message" max_message(usize): usize as Size = MAX_MESSAGE, 64 * KIB..=MAX_MESSAGE;
+    /// The bytes in each direction's ring over shared memory. A power of two.
+    "connection.ring" ring(usize): usize as Size = 64 * KIB, 4 * KIB..=1024 * MIB;
+    /// The packets that can be on their way in each direction over RDMA.
+    "connection.credits" credits(usize): usize as Count = 16, 1..=255;
+    /// The one-sided operations that a connection can have unfinished.
+    "connection.operations" operations(usize): usize as Count = 32, 1..=4096;
+    /// The bytes of the pool that one connection can tie up before it has to wait. By default, a
+    /// quarter of the pool.
+    "connection.loan_bytes" loan_bytes(usize): Option<usize> as Size = None, 0..=Pool::MAX_SIZE;
+
+    /// The connections that an endpoint can have.
+    "limits.connections" connections(usize): usize as Count = 4096, 1..=1 << 19;
+    /// The requests that can wait for an answer at one address.
+    "limits.pending_requests" pending_requests(usize): usize as Count = 1024, 1..=1 << 20;
+
+    /// How long one attempt to connect may take, redirects included.
+    "timeouts.connect" connect_timeout(Duration): Duration as Time = Duration::from_secs(10), TIMEOUTS;
+    /// How long a request may wait for its answer.
+    "timeouts.accept" accept_timeout(Duration): Duration as Time = Duration::from_secs(5), TIMEOUTS;
+    /// How long a one-sided operation may take before its connection is closed.
+    "timeouts.operation" operation_timeout(Duration): Duration as Time = Duration::from_secs(30), TIMEOUTS;
+    /// How long a graceful close may take.
+    "timeouts.close" close_timeout(Duration): Duration as Time = Duration::from_secs(5), TIMEOUTS;
+    /// How long a peer may leave messages untaken before it is reported as stalled. Zero is off.
+    "timeouts.stall" stall_timeout(Duration): Duration as Time = Duration::ZERO, Duration::ZERO..=DAY;
+
+    /// The local address to connect from, which picks the card.
+    "rdma.source" rdma_source(IpAddr): Option<IpAddr> as Ip = None;
+    /// The type-of-service byte: DSCP and ECN on RoCE, the service level on InfiniBand.
+    "rdma.traffic_class" traffic_class(usize): Option<usize> as Count = None, 0..=255;
+    /// The card waits 4.096 µs × 2 to this power for an acknowledgement.
+    "rdma.ack_timeout" ack_timeout(usize): usize as Count = 17, 1..=31;
+    /// How often the card sends again before it gives up. 7 would mean for ever on Soft-RoCE.
+    "rdma.retries" retries(usize): usize as Count = 6, 0..=6;
+    /// How often a connection is probed, so that a dead host is noticed when idle.
+    "rdma.heartbeat" heartbeat(Duration): Duration as Time = Duration::from_millis(500), TIMEOUTS;
+    /// Whether peers may read this side's memory. Without it, this side cannot send large messages,
+    /// and its windows can only be written.
+    "rdma.remote_reads" remote_reads(bool): bool as Flag = true;
+    /// The entries in an endpoint's completion queue, which bound its RDMA connections.
+    "rdma.completion_queue" completion_queue(usize): usize as Count = 32_767, 64..=1 << 22;
+
+    /// Other users whom this side will connect with over shared memory.
+    "shm.allow_users" allow_users(&[u32]): Vec<u32> as Users = Vec::new();
+    /// Groups whose members this side will connect with over shared memory.
+    "shm.allow_groups" allow_groups(&[u32]): Vec<u32> as Groups = Vec::new();
+}
+
+impl Settings {
+    pub(crate) fn loan_limit(&self) -> usize {
+        self.loan_bytes.unwrap_or(self.pool_size / 4)
+    }
+}
+
+pub(super) fn within<K: Kind<T>, T: PartialOrd>(value: &T, range: RangeInclusive<T>) -> Read<()> {
+    if range.contains(value) {
+        return Ok(());
+    }
+    let [value, least, most] = [value, range.start(), range.end()]
+        .map(|v| K::show(v).unwrap_or_default().replace('"', ""));
+    Err(format!("{value} is out of range; choose from {least} to {most}"))
+}

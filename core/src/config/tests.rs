@@ -1,0 +1,93 @@
+use super::*;
+use crate::{Idle, Policy};
+
+const SAMPLE: &str = r#"
+[workers]
+cores = "2-5,8"        # one worker on each
+idle = "adaptive"
+
+[workers.named.slow]
+idle = "sleep"
+pool.size = "4MiB"
+
+[workers.named.bare]
+
+[pool]
+size = "128MiB"
+hugepages = "require"
+"#;
+
+fn load(bytes: &[u8]) -> Result<Config> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    Config::load(&file)
+}
+
+#[test]
+fn an_empty_file_is_the_default() {
+    assert_eq!(load(b"").unwrap().settings, Config::default().settings);
+}
+
+#[test]
+fn the_file_and_the_builder_agree_and_read_back() {
+    let built = Config::builder()
+        .cores(&[2, 3, 4, 5, 8])
+        .idle(Idle::Adaptive)
+        .worker(NamedWorker::new("slow").idle(Idle::Sleep).pool_size(4 << 20))
+        .worker(NamedWorker::new("bare"))
+        .set("pool.size", "128M")
+        .hugepages(Policy::Require)
+        .build()
+        .unwrap();
+    assert_eq!(SAMPLE.parse::<Config>().unwrap().settings, built.settings);
+    assert_eq!(built.to_toml().parse::<Config>().unwrap().settings, built.settings);
+}
+
+#[test]
+fn a_file_as_people_save_it_reads_as_a_clean_one() {
+    let utf16 = format!("\u{feff}{SAMPLE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let variants: [Vec<u8>; 6] = [
+        format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n")).into(),
+        utf16,
+        [b"# caf\xe9\n", SAMPLE.as_bytes()].concat(),
+        SAMPLE.replace("\"2-5,8\"", "[2, \"3 - 5\", 8]").into(),
+        SAMPLE.replace("128MiB", " 128 mb ").replace("require", "Require").into(),
+        SAMPLE.replace("\"128MiB\"", "134_217_728").into(),
+    ];
+    for variant in variants {
+        assert_eq!(load(&variant).unwrap().settings, SAMPLE.parse::<Config>().unwrap().settings);
+    }
+}
+
+#[test]
+fn a_mistake_gets_one_line_with_the_place_the_cause_and_the_remedy() {
+    let cases = [
+        ("[pool]\nsiez = 1", "line 2: pool.siez: unknown key; did you mean pool.size?"),
+        ("[worker]\nidle = 'spin'", "line 2: worker.idle: unknown key; did you mean workers.idle?"),
+        ("hugepages = 'off'", "did you mean pool.hugepages?"),
+        ("[pools]", "line 1: pools: unknown key"),
+        ("workers = 4", "line 1: workers: this is a table"),
+        (
+            "[workers.named.a]\ncores = 1",
+            "line 2: workers.named.a.cores: unknown key; did you mean core?",
+        ),
+        ("[workers.named.'a b']", "line 1: workers.named.a b: this is not a worker's name"),
+        ("[workers]\nidle = 'fast'", "write one of spin, adaptive, sleep"),
+        ("[workers]\ncores = '5-2'", "line 2: workers.cores: the range \"5-2\" runs backwards"),
+        ("[workers]\ncores = []", "is not a core number"),
+        ("[workers]\ncores = 1\ncount = 2", "line 3: workers.count: workers.cores is set too"),
+        (
+            "[pool]\nsize = 64",
+            "line 2: pool.size: 64 is out of range; choose from 256KiB to 128GiB",
+        ),
+        ("[pool]\n\nsize = 64MiB", "line 3: not valid TOML"),
+        ("[pool]\nsize = “64MiB”", "use straight quotes"),
+        ("[connection]\nring = 5000", "is not a power of two; try 8KiB"),
+        ("[timeouts]\nclose = 5", "write it with a unit"),
+        ("[shm]\nallow_users = ['no such user']", "there is no user"),
+    ];
+    for (text, expected) in cases {
+        let message = text.parse::<Config>().unwrap_err().to_string();
+        assert!(message.contains(expected) && !message.contains('\n'), "{text:?} gave {message:?}");
+    }
+}

@@ -1,0 +1,176 @@
+//! A server's side of connecting: from a client's first contact to the accept or refusal.
+
+use std::time::Duration;
+
+use super::controller::Controller;
+use super::listen::{Binding, Door};
+use super::session::{Session, Stage};
+use super::{Notice, Ticket, next_serial};
+use crate::connect::greeting::{Greeting, MAGIC};
+use crate::connect::refusal::Refusal;
+use crate::connect::request::Pending;
+use crate::transport::{Carrier, Offer, shm};
+use crate::{Address, CloseReason, Credentials, Peer, Request};
+
+impl Binding {
+    /// Counts one more waiting client, unless there are too many or no listener admits it.
+    fn admit(&self, credentials: Option<&Credentials>) -> Result<(Ticket, Duration), Refusal> {
+        let mut settings = self.routes.iter().map(|route| route.settings());
+        let admitting =
+            settings.find(|settings| credentials.is_none_or(|peer| shm::admits(settings, peer)));
+        let settings = admitting.ok_or_else(stranger)?;
+        if self.waiting.count() >= settings.pending_requests {
+            let limit = settings.pending_requests;
+            return Err(Refusal::Unavailable(format!(
+                "{limit} requests are waiting, which is its limits.pending_requests"
+            )));
+        }
+        Ok((self.waiting.ticket(), settings.accept_timeout))
+    }
+}
+
+fn stranger() -> Refusal {
+    Refusal::Refused(
+        "the server does not admit this user; add it to the server's shm.allow_users".to_owned(),
+    )
+}
+
+impl Controller {
+    /// A same-host client has connected to the binding with this token.
+    pub(super) fn on_client(&mut self, token: u64) {
+        let Some(Binding { door: Door::Shm(acceptor), .. }) = self.bindings.get_mut(&token) else {
+            return;
+        };
+        let Some((socket, is_last_descriptor)) = acceptor.accept() else { return };
+        let serial = next_serial();
+        let Ok(channel) = shm::Channel::incoming(socket, &self.epoll, serial) else { return };
+        if is_last_descriptor {
+            channel.refuse(&Refusal::Unavailable(
+                "it is out of descriptors; raise its `ulimit -n`".to_owned(),
+            ));
+        } else {
+            self.take_in(serial, token, Carrier::Shm(channel));
+        }
+    }
+
+    #[cfg(verbs)]
+    pub(super) fn on_cm_request(&mut self, mut event: crate::transport::verbs::CmEvent) {
+        let Some(id) = event.client.take() else { return };
+        let serial = next_serial();
+        let channel = crate::transport::verbs::Channel::incoming(&self.verbs, id, &event, serial);
+        self.take_in(serial, event.token, Carrier::Verbs(channel));
+        self.on_hello(serial, &event.data);
+    }
+
+    fn take_in(&mut self, serial: u64, token: u64, carrier: Carrier) {
+        let admitted = self
+            .bindings
+            .get(&token)
+            .ok_or(Refusal::NoSuchService)
+            .and_then(|binding| binding.admit(carrier.credentials()));
+        match admitted {
+            Ok((waiting, timeout)) => {
+                let stage = Stage::Greeting { binding: token, waiting };
+                self.sessions.insert(serial, Session::new(stage, Some(carrier), None));
+                self.set_deadline(serial, Some(timeout));
+            }
+            Err(refusal) => carrier.refuse(&refusal),
+        }
+    }
+
+    pub(super) fn on_hello(&mut self, serial: u64, data: &[u8]) {
+        match self.route(serial, data) {
+            Ok(timeout) => self.set_deadline(serial, Some(timeout)),
+            Err(refusal) => self.refuse(serial, &refusal),
+        }
+    }
+
+    /// Gives the request to its listener's endpoint, and says how long that has to answer.
+    fn route(&mut self, serial: u64, data: &[u8]) -> Result<Duration, Refusal> {
+        let Some(Session { stage, carrier: Some(carrier), .. }) = self.sessions.get_mut(&serial)
+        else {
+            return Err(Refusal::NoSuchService);
+        };
+        let Stage::Greeting { binding, .. } = stage else { return Err(Refusal::NoSuchService) };
+        let binding = self
+            .bindings
+            .get_mut(binding)
+            .ok_or_else(|| Refusal::Unavailable("it stopped listening".to_owned()))?;
+        // A malformed hello of ours is told so, whatever it would have matched.
+        let theirs = Greeting::decode(data).map_err(|why| match data.starts_with(&MAGIC) {
+            true => Refusal::Refused(why.to_owned()),
+            false => Refusal::NoSuchService,
+        })?;
+        let route = binding
+            .routes
+            .iter_mut()
+            .find(|route| route.pattern.matches(data))
+            .ok_or(Refusal::NoSuchService)?;
+        let credentials = carrier.credentials().cloned();
+        if credentials.as_ref().is_some_and(|peer| !shm::admits(route.settings(), peer)) {
+            return Err(stranger());
+        }
+        let listener = route.listener.clone();
+        let address = client_address(carrier).unwrap_or_else(|| listener.address.clone());
+        let peer = Peer { address: address.clone(), credentials, data: theirs.data.clone() };
+        let port = route.choose();
+        if let Stage::Greeting { waiting, .. } =
+            std::mem::replace(stage, Stage::Deciding { theirs, address })
+        {
+            let commands = Some(self.commands.clone());
+            let pending = Pending {
+                serial,
+                peer,
+                listener,
+                commands,
+                _waiting: waiting,
+                load: port.load.ticket(),
+            };
+            port.notify(Notice::Request(Request(Box::new(pending))));
+        }
+        Ok(port.settings.accept_timeout)
+    }
+
+    pub(super) fn refuse(&mut self, serial: u64, refusal: &Refusal) {
+        if let Some(Session { carrier: Some(carrier), .. }) = self.remove(serial) {
+            carrier.refuse(refusal);
+        }
+    }
+
+    pub(super) fn accept(&mut self, offer: Offer) {
+        let serial = offer.conn.serial();
+        let Some(Session {
+            stage: Stage::Deciding { theirs, address },
+            carrier: Some(mut carrier),
+            ..
+        }) = self.remove(serial)
+        else {
+            let reason =
+                CloseReason::PeerLost("it left, or timeouts.accept passed, before the accept");
+            return offer.port.notify(Notice::Failed(offer.conn, reason));
+        };
+        match carrier.accept(&offer, theirs) {
+            Ok(()) => {
+                let timeout = offer.port.settings.connect_timeout;
+                self.sessions.insert(
+                    serial,
+                    Session::new(Stage::Accepting { address }, Some(carrier), Some(offer)),
+                );
+                self.set_deadline(serial, Some(timeout));
+            }
+            Err(reason) => {
+                carrier.refuse(&Refusal::Unavailable(reason.to_string()));
+                drop(carrier);
+                offer.port.notify(Notice::Failed(offer.conn, reason));
+            }
+        }
+    }
+}
+
+fn client_address(carrier: &Carrier) -> Option<Address> {
+    match carrier {
+        Carrier::Shm(_) => None,
+        #[cfg(verbs)]
+        Carrier::Verbs(channel) => channel.peer_address().map(Address::from),
+    }
+}

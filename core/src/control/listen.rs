@@ -1,0 +1,180 @@
+//! Listeners, and the bound addresses that they share.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::controller::Controller;
+use super::port::Tally;
+use super::{Port, next_serial};
+use crate::config::Settings;
+use crate::connect::Place;
+use crate::connect::matcher::Pattern;
+use crate::transport::shm;
+use crate::{Address, Error, Listener, Result, Spread};
+
+/// What an address comes to on this host.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Site {
+    Socket(PathBuf),
+    Port(SocketAddr),
+}
+
+/// Blocks for a name lookup, so it runs on the caller's thread.
+pub(crate) fn locate(address: &Address) -> Result<Site> {
+    match address.place() {
+        Place::Name(name) => shm::socket_path(name).map(Site::Socket),
+        Place::Path(path) => Ok(Site::Socket(path.clone())),
+        Place::Host(host, port) => match look_up(host, *port) {
+            Ok(found) => Ok(Site::Port(found[0])),
+            Err(cause) => Err(Error::Invalid(format!("address \"{address}\": {cause}"))),
+        },
+    }
+}
+
+/// Never an empty list.
+pub(super) fn look_up(host: &str, port: u16) -> Result<Vec<SocketAddr>, String> {
+    let found: Vec<SocketAddr> = (host, port).to_socket_addrs().into_iter().flatten().collect();
+    if found.is_empty() {
+        Err(format!("the host name {host:?} is not known; check it"))
+    } else {
+        Ok(found)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Listen {
+    pub(crate) address: Address,
+    pub(crate) site: Site,
+    pub(crate) pattern: Pattern,
+    pub(crate) spread: Spread,
+    /// Never empty.
+    pub(crate) ports: Vec<Arc<Port>>,
+}
+
+pub(super) struct Route {
+    pub(super) listener: Listener,
+    pub(super) pattern: Pattern,
+    spread: Spread,
+    ports: Vec<Arc<Port>>,
+    turn: usize,
+}
+
+impl Route {
+    pub(super) fn settings(&self) -> &Arc<Settings> {
+        &self.ports[0].settings
+    }
+
+    pub(super) fn choose(&mut self) -> &Arc<Port> {
+        let in_turn =
+            (0..self.ports.len()).map(|step| &self.ports[(self.turn + step) % self.ports.len()]);
+        let chosen = in_turn.min_by_key(|port| match self.spread {
+            Spread::RoundRobin => 0,
+            Spread::LeastLoaded => port.load.count(),
+        });
+        self.turn += 1;
+        chosen.expect("a route has a port")
+    }
+}
+
+pub(super) enum Door {
+    Shm(shm::Acceptor),
+    #[cfg(verbs)]
+    Verbs {
+        _id: crate::transport::verbs::CmId,
+    },
+}
+
+pub(super) struct Binding {
+    site: Site,
+    pub(super) door: Door,
+    /// Never empty, and no two overlap.
+    pub(super) routes: Vec<Route>,
+    /// Clients that have no answer yet.
+    pub(super) waiting: Tally,
+}
+
+impl Controller {
+    pub(super) fn listen(&mut self, listen: Listen) -> Result<Listener> {
+        let Listen { mut address, site, pattern, spread, ports } = listen;
+        let bound = self.bindings.iter().find(|(_, binding)| binding.site == site);
+        if let Some(other) = bound.and_then(|(_, binding)| {
+            binding.routes.iter().find(|route| route.pattern.overlaps(&pattern))
+        }) {
+            return Err(Error::AddressInUse(format!(
+                "a request for {address} could also match this process's listener at {}{}; \
+                 give them different service names or patterns",
+                other.listener.address, other.pattern
+            )));
+        }
+        let token = bound.map_or_else(next_serial, |(token, _)| *token);
+        let mut binding =
+            self.bindings.remove(&token).map_or_else(|| self.bind(site, token), Ok)?;
+        if let (Site::Port(bound), Place::Host(host, _)) = (&binding.site, address.place()) {
+            address = Address::new(
+                Place::Host(host.clone(), bound.port()),
+                address.service().map(str::to_owned),
+            );
+        }
+        let settings = &ports[0].settings;
+        let opened = match &binding.door {
+            Door::Shm(acceptor)
+                if !settings.allow_users.is_empty() || !settings.allow_groups.is_empty() =>
+            {
+                acceptor.open_to_others()
+            }
+            _ => Ok(()),
+        };
+        let listener = opened.map(|()| Listener {
+            serial: next_serial(),
+            address,
+            commands: self.commands.clone(),
+        });
+        binding.routes.extend(listener.clone().map(|listener| Route {
+            listener,
+            pattern,
+            spread,
+            ports,
+            turn: 0,
+        }));
+        if !binding.routes.is_empty() {
+            self.bindings.insert(token, binding);
+        }
+        listener
+    }
+
+    fn bind(&mut self, site: Site, token: u64) -> Result<Binding> {
+        let (door, site) = match site {
+            Site::Socket(path) => {
+                (Door::Shm(shm::Acceptor::bind(&path, &self.epoll, token)?), Site::Socket(path))
+            }
+            #[cfg(verbs)]
+            Site::Port(mut address) => {
+                let id = self.verbs.listen(address, token)?;
+                address.set_port(id.local_address().unwrap_or(address).port());
+                (Door::Verbs { _id: id }, Site::Port(address))
+            }
+            #[cfg(not(verbs))]
+            Site::Port(_) => unreachable!("Address::usable refuses RDMA in this build"),
+        };
+        Ok(Binding { site, door, routes: Vec::new(), waiting: Tally::default() })
+    }
+
+    pub(super) fn close_listener(&mut self, serial: u64) {
+        self.retain_routes(|route| route.listener.serial != serial);
+    }
+
+    pub(super) fn stop_listening(&mut self, port: &Port) {
+        self.retain_routes(|route| {
+            route.ports.retain(|other| other.serial != port.serial);
+            !route.ports.is_empty()
+        });
+    }
+
+    fn retain_routes(&mut self, mut keep: impl FnMut(&mut Route) -> bool) {
+        self.bindings.retain(|_, binding| {
+            binding.routes.retain_mut(&mut keep);
+            !binding.routes.is_empty()
+        });
+    }
+}

@@ -1,0 +1,82 @@
+//! The control thread: one for the process, kept off the workers' cores.
+//!
+//! It owns listeners, sockets and CM ids, and does all registering, mapping and unmapping, so that
+//! no worker makes a system call to set a connection up or tear it down. Endpoints send it
+//! [`Command`]s, and it answers with [`Notice`]s on their [`Port`]s.
+
+mod answer;
+mod controller;
+mod dial;
+mod listen;
+mod messages;
+mod port;
+mod session;
+mod watched;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+pub(crate) use dial::Plan;
+pub(crate) use listen::{Listen, locate};
+pub(crate) use messages::{Command, Commands, Established, Notice};
+pub(crate) use port::{Port, Ticket};
+pub(crate) use watched::{WAIT_BATCH, Watched, new_epoll, wait};
+
+use crate::{Error, Result};
+
+/// How often an endpoint that has deadlines or heartbeats is told the time.
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+
+/// A number that nothing else in the process has had. Never 0.
+pub(crate) fn next_serial() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Milliseconds on the monotonic clock.
+pub(crate) fn now_ms() -> u64 {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    millis(EPOCH.elapsed())
+}
+
+pub(crate) fn millis(time: Duration) -> u64 {
+    time.as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// Keeps the control thread running. The last handle to drop joins it.
+pub(crate) struct Control {
+    pub(crate) commands: Arc<Commands>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Control {
+    pub(crate) fn shared() -> Result<Arc<Self>> {
+        static CURRENT: Mutex<Weak<Control>> = Mutex::new(Weak::new());
+        let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(control) = current.upgrade() {
+            return Ok(control);
+        }
+        let control =
+            Arc::new(Self::start().map_err(|cause| Error::os("start the control thread", cause))?);
+        *current = Arc::downgrade(&control);
+        Ok(control)
+    }
+
+    fn start() -> std::io::Result<Self> {
+        let commands = Arc::new(Commands::new()?);
+        let epoll = new_epoll(&commands.doorbell, controller::DOORBELL)?;
+        let theirs = commands.clone();
+        let thread = std::thread::Builder::new().name("sidelane-ctl".to_owned());
+        let thread = thread.spawn(move || controller::Controller::new(epoll, theirs).run())?;
+        Ok(Self { commands, thread: Some(thread) })
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        self.commands.send(Command::Stop);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

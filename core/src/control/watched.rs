@@ -1,0 +1,87 @@
+//! The little of epoll that is needed here.
+
+use std::mem::MaybeUninit;
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Result;
+use sidelane_polling::Doorbell;
+
+/// Longer waits do not fit epoll's argument. Every caller copes with an early return.
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+
+/// An epoll descriptor that reports `token` when `doorbell` wakes its owner.
+pub(crate) fn new_epoll(doorbell: &Doorbell, token: u64) -> Result<Arc<OwnedFd>> {
+    let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+    epoll::add(&epoll, doorbell, EventData::new_u64(token), EventFlags::IN | EventFlags::ET)?;
+    Ok(Arc::new(epoll))
+}
+
+/// The most descriptors that one wait reports.
+pub(crate) const WAIT_BATCH: usize = 64;
+
+/// Waits, and returns the tokens of the descriptors that are ready. A signal ends the wait early.
+pub(crate) fn wait<'a>(
+    epoll: &OwnedFd,
+    timeout: Option<Duration>,
+    tokens: &'a mut [u64; WAIT_BATCH],
+) -> &'a [u64] {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout.min(LONGEST_WAIT)).ok());
+    let mut events = [MaybeUninit::uninit(); WAIT_BATCH];
+    let Ok((ready, _)) = epoll::wait(epoll, &mut events, timeout.as_ref()) else { return &[] };
+    tokens.iter_mut().zip(&*ready).for_each(|(token, event)| *token = event.data.u64());
+    &tokens[..ready.len()]
+}
+
+/// A descriptor in an epoll set. It leaves the set on drop, which closing it would not ensure
+/// while a peer or a kept message has a copy.
+pub(crate) struct Watched<T: AsFd> {
+    source: Arc<T>,
+    epoll: Arc<OwnedFd>,
+    token: u64,
+    flags: EventFlags,
+}
+
+impl<T: AsFd> Watched<T> {
+    pub(crate) fn new(
+        epoll: &Arc<OwnedFd>,
+        source: Arc<T>,
+        token: u64,
+        flags: EventFlags,
+    ) -> Result<Self> {
+        epoll::add(epoll, &source, EventData::new_u64(token), flags)?;
+        Ok(Self { source, epoll: epoll.clone(), token, flags })
+    }
+
+    pub(crate) fn share(&self) -> Arc<T> {
+        self.source.clone()
+    }
+
+    /// Has an edge-triggered descriptor reported once more if it is still ready.
+    pub(crate) fn report_again(&self) {
+        let _ =
+            epoll::modify(&self.epoll, &self.source, EventData::new_u64(self.token), self.flags);
+    }
+
+    pub(crate) fn unwatch(&self) {
+        let _ = epoll::delete(&self.epoll, &self.source);
+    }
+}
+
+impl<T: AsFd> Deref for Watched<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.source
+    }
+}
+
+impl<T: AsFd> Drop for Watched<T> {
+    fn drop(&mut self) {
+        self.unwatch();
+    }
+}

@@ -1,0 +1,243 @@
+//! Received messages, borrowed and kept.
+//!
+//! Invariant: a kept loan's bytes stay mapped, and the sender is not told that they are free, until
+//! the `KeptMessage` drops. Its anchor sees to that even if the endpoint is gone.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use sidelane_polling::Doorbell;
+
+use super::Endpoint;
+use crate::transport::frame::MAX_HEADER;
+use crate::transport::shm::{Anchor, LoanSet};
+use crate::{Buf, ConnId};
+
+/// A kept copy counts as at least this, which is the pool's size for each buffer that it can hold.
+const LEAST_CHARGE: usize = 1 << 10;
+
+/// A received message, read in place. It derefs to its body.
+///
+/// It lasts until the handler returns. [`Endpoint::keep`] makes it last longer.
+pub struct Message<'a> {
+    pub(super) conn: ConnId,
+    pub(super) header: &'a [u8],
+    pub(super) body: &'a [u8],
+    /// A large message's hold on its memory. If it is still there afterwards, it is let go.
+    pub(super) lease: Option<&'a mut Option<Lease>>,
+}
+
+pub(super) enum Lease {
+    Mapped(u8),
+    Fetched(Buf),
+}
+
+impl Message<'_> {
+    /// The connection that it came on.
+    #[inline]
+    pub fn conn(&self) -> ConnId {
+        self.conn
+    }
+
+    /// The header that was sent before the body. Empty if there was none.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        self.header
+    }
+}
+
+impl Deref for Message<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.body
+    }
+}
+
+/// A message that can be held for any time, on any thread, even after its endpoint has gone.
+///
+/// While a connection has more than `connection.loan_bytes` kept, its sender is held back.
+pub struct KeptMessage {
+    conn: ConnId,
+    header: [u8; MAX_HEADER],
+    header_len: u8,
+    /// Before the receipt, so that the memory is let go before that is reported.
+    body: Body,
+    _receipt: Receipt,
+}
+
+enum Body {
+    Pooled(Buf),
+    Mapped { bytes: NonNull<[u8]>, _anchor: Arc<Anchor> },
+}
+
+// SAFETY: a mapped body is only read, and its anchor keeps it valid on any thread.
+unsafe impl Send for Body {}
+// SAFETY: as above.
+unsafe impl Sync for Body {}
+
+impl KeptMessage {
+    /// The connection that it came on.
+    pub fn conn(&self) -> ConnId {
+        self.conn
+    }
+
+    /// The header that was sent before the body. Empty if there was none.
+    pub fn header(&self) -> &[u8] {
+        &self.header[..self.header_len.into()]
+    }
+}
+
+impl Deref for KeptMessage {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.body {
+            Body::Pooled(buf) => buf,
+            // SAFETY: see the invariant.
+            Body::Mapped { bytes, .. } => unsafe { bytes.as_ref() },
+        }
+    }
+}
+
+impl AsRef<[u8]> for KeptMessage {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Message<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Message({} bytes on {})", self.len(), self.conn)
+    }
+}
+
+impl fmt::Debug for KeptMessage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KeptMessage({} bytes on {})", self.len(), self.conn)
+    }
+}
+
+impl Endpoint {
+    /// Keeps a message beyond its handler: a copy of a small one, and a large one's own memory.
+    /// It cannot fail, because messages are not delivered while there would be no room for it.
+    ///
+    /// # Panics
+    ///
+    /// If another endpoint delivered the message.
+    pub fn keep(&mut self, message: Message<'_>) -> KeptMessage {
+        let index =
+            self.find(message.conn).expect("a message is kept by the endpoint that delivered it");
+        let conn = &mut self.conns[index];
+        let (body, debt) = match message.lease.and_then(Option::take) {
+            Some(Lease::Mapped(number)) => {
+                let link =
+                    conn.link.as_mut().and_then(|link| link.as_shm()).expect("it lent the message");
+                (
+                    Body::Mapped { bytes: message.body.into(), _anchor: link.anchor() },
+                    Debt::Loan(number),
+                )
+            }
+            Some(Lease::Fetched(buf)) => {
+                let len = buf.len();
+                conn.held_large += len;
+                (Body::Pooled(buf), Debt::Large(len))
+            }
+            None => {
+                let copy = self.pool.alloc(message.body.len()).or_else(|| self.spare.take());
+                let mut copy = copy.expect("a message is delivered only while there is a spare");
+                copy.truncate(message.body.len());
+                copy.copy_from_slice(message.body);
+                let charge = copy.len().max(LEAST_CHARGE);
+                conn.held_small += charge;
+                (Body::Pooled(copy), Debt::Small(charge))
+            }
+        };
+        let mut header = [0; MAX_HEADER];
+        header[..message.header.len()].copy_from_slice(message.header);
+        KeptMessage {
+            conn: message.conn,
+            header,
+            header_len: message.header.len() as u8,
+            body,
+            _receipt: Receipt { holdings: conn.details.holdings.clone(), debt },
+        }
+    }
+}
+
+enum Debt {
+    Small(usize),
+    Large(usize),
+    Loan(u8),
+}
+
+struct Receipt {
+    holdings: Arc<Holdings>,
+    debt: Debt,
+}
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        let Holdings { small, large, loans, index, releases } = &*self.holdings;
+        match self.debt {
+            Debt::Small(bytes) => drop(small.fetch_add(bytes, Ordering::Release)),
+            Debt::Large(bytes) => drop(large.fetch_add(bytes, Ordering::Release)),
+            Debt::Loan(number) => set_bit(loans, number.into()),
+        }
+        set_bit(&releases.connections, *index);
+        releases.doorbell.ring();
+    }
+}
+
+fn set_bit(words: &[AtomicU64], bit: usize) {
+    words[bit / 64].fetch_or(1 << (bit % 64), Ordering::Release);
+}
+
+fn take_bits(word: &AtomicU64) -> u64 {
+    if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::Acquire) }
+}
+
+/// What a connection's kept messages have let go of since the endpoint last looked.
+pub(super) struct Holdings {
+    small: AtomicUsize,
+    large: AtomicUsize,
+    loans: [AtomicU64; 4],
+    index: usize,
+    releases: Arc<Releases>,
+}
+
+impl Holdings {
+    pub(super) fn new(index: usize, releases: Arc<Releases>) -> Self {
+        Self { small: 0.into(), large: 0.into(), loans: Default::default(), index, releases }
+    }
+
+    /// The bytes of small and of large messages, and the loans.
+    pub(super) fn take(&self) -> (usize, usize, LoanSet) {
+        let [small, large] =
+            [&self.small, &self.large].map(|bytes| bytes.swap(0, Ordering::Acquire));
+        (small, large, self.loans.each_ref().map(take_bits))
+    }
+}
+
+/// Which connections have something in their [`Holdings`].
+pub(super) struct Releases {
+    connections: Box<[AtomicU64]>,
+    doorbell: Arc<Doorbell>,
+}
+
+impl Releases {
+    pub(super) fn new(doorbell: Arc<Doorbell>, slots: usize) -> Self {
+        Self { connections: (0..slots.div_ceil(64)).map(|_| 0.into()).collect(), doorbell }
+    }
+
+    /// A bit for each of the 64 connections from index `64 * word`.
+    pub(super) fn take(&self, word: usize) -> u64 {
+        take_bits(&self.connections[word])
+    }
+}

@@ -1,0 +1,206 @@
+//! The endpoint: connections, messages, windows and deadlines, on one thread.
+//!
+//! Calls from the application and notices from the control thread only change a connection's
+//! state and mark it. `poll` then delivers its frames and `tend`s it, which is the one place where
+//! a link is taken away. So no handler can pull a message's memory from under itself.
+
+mod closing;
+#[cfg(verbs)]
+mod completions;
+mod connecting;
+mod connection;
+mod deadlines;
+mod event;
+mod id;
+mod message;
+mod notices;
+mod one_sided;
+mod poll;
+mod receive;
+mod send;
+mod sleep;
+mod windows;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+use std::task::Waker;
+
+use connection::{Conn, State};
+pub use event::{Event, Outcome};
+pub use id::{ConnId, PerConnection};
+use message::Releases;
+pub use message::{KeptMessage, Message};
+pub use send::Payload;
+use sidelane_mempool::{Pool, RegionOptions};
+use sidelane_polling::{Doorbell, Topology};
+
+use crate::config::Settings;
+use crate::control::{Command, Control, Port};
+use crate::{Backing, Buf, Config, Error, Peer, Policy, Result};
+
+pub(crate) static TOPOLOGY: LazyLock<Topology> = LazyLock::new(Topology::detect);
+
+/// A pool and its connections, over any mix of transports.
+///
+/// Nothing happens between calls: [`poll`](Self::poll) it in a loop, and [`wait`](Self::wait)
+/// when there is nothing to do. It can move between threads but not be shared; other threads get
+/// its attention through a [`waker`](Self::waker).
+///
+/// Dropping it closes its connections gracefully, which blocks, for at most `timeouts.close`, only
+/// while something that was sent cannot yet reach its peer without this side.
+pub struct Endpoint {
+    serial: u64,
+    is_polling: bool,
+    conns: Vec<Conn>,
+    /// The connections that are served every turn. The rest are swept a few at a time.
+    hot: Vec<usize>,
+    sweep_cursor: usize,
+    turns: u32,
+    /// Events other than received frames, in order.
+    events: VecDeque<Event<'static>>,
+    doorbell: Arc<Doorbell>,
+    #[cfg(verbs)]
+    lanes: Vec<completions::LaneState>,
+
+    pool: Pool,
+    /// Makes sure that the next small message can be kept even if the pool is empty.
+    spare: Option<Buf>,
+    loan_limit: usize,
+    awaits_pool: bool,
+    releases: Arc<Releases>,
+
+    /// Slots that can be used again, and those that can once their last event is out.
+    free: Vec<usize>,
+    vacated: Vec<usize>,
+    /// The connections whose peers would not wake us.
+    unarmed: Vec<usize>,
+    has_wakeups: bool,
+    last_tick: u64,
+    revocations: Vec<windows::Revocation>,
+    drain: Option<deadlines::Drain>,
+    port: Arc<Port>,
+    control: Arc<Control>,
+    not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
+}
+
+impl Endpoint {
+    /// Obtains the pool and faults it in, on the calling thread's NUMA node. Of the `[workers]`
+    /// settings only `idle` matters: see [`prepare_sleep`](Self::prepare_sleep).
+    ///
+    /// # Errors
+    ///
+    /// When the host lacks something that the configuration requires.
+    pub fn new(config: &Config) -> Result<Self> {
+        let doorbell = Doorbell::new().map_err(|cause| Error::os("create an eventfd", cause))?;
+        Self::with_doorbell(config.settings.clone(), doorbell)
+    }
+
+    pub(crate) fn with_doorbell(settings: Arc<Settings>, doorbell: Arc<Doorbell>) -> Result<Self> {
+        let mut options = RegionOptions::new(settings.pool_size);
+        (options.name, options.hugepages, options.numa) =
+            ("sidelane-pool", settings.hugepages, settings.numa);
+        if settings.numa != Policy::Off {
+            options.numa_node =
+                TOPOLOGY.cpu(sidelane_polling::current_core()).map_or(0, |cpu| cpu.numa_node);
+        }
+        let mut pool = Pool::new(&options, Some(doorbell.clone().into()))?;
+        let port = Arc::new(Port::new(settings.clone(), &pool, doorbell.clone())?);
+        let control = Control::shared()?;
+        control.commands.send(Command::Attach(port.clone()));
+        Ok(Self {
+            serial: port.serial,
+            is_polling: false,
+            conns: Vec::new(),
+            hot: Vec::new(),
+            sweep_cursor: 0,
+            turns: 0,
+            events: VecDeque::with_capacity(settings.operations + 64),
+            #[cfg(verbs)]
+            lanes: Vec::new(),
+            spare: pool.alloc(settings.small_message),
+            pool,
+            loan_limit: settings.loan_limit(),
+            awaits_pool: false,
+            releases: Arc::new(Releases::new(doorbell.clone(), 2 * settings.connections)),
+            doorbell,
+            free: Vec::new(),
+            vacated: Vec::new(),
+            unarmed: Vec::new(),
+            has_wakeups: false,
+            last_tick: 0,
+            revocations: Vec::new(),
+            drain: None,
+            port,
+            control,
+            not_sync: std::marker::PhantomData,
+        })
+    }
+
+    /// A buffer from the pool, holding whatever was last written there.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PoolEmpty`] if there is no room now, and [`Error::TooLarge`] if there never will be.
+    #[inline]
+    pub fn alloc(&mut self, len: usize) -> Result<Buf> {
+        self.try_alloc(len)?.ok_or_else(|| {
+            self.awaits_pool = true;
+            Error::PoolEmpty
+        })
+    }
+
+    #[inline]
+    fn try_alloc(&mut self, len: usize) -> Result<Option<Buf>> {
+        let limit = self.pool.size() - self.port.settings.small_message;
+        if len > limit {
+            return Err(Error::TooLarge { len, limit, remedy: "raise pool.size" });
+        }
+        Ok(self.pool.alloc(len))
+    }
+
+    /// The bytes of the pool that are in no buffer.
+    pub fn pool_free(&mut self) -> usize {
+        self.pool.free_bytes()
+    }
+
+    /// The pages and the NUMA node that the pool really got.
+    pub fn backing(&self) -> Backing {
+        self.pool.backing()
+    }
+
+    /// The other side of a connection, from its `Connected` event through its `Closed` event.
+    pub fn peer(&self, conn: ConnId) -> Option<&Peer> {
+        self.conns.get(conn.index()).filter(|found| found.id == conn)?.details.peer.as_ref()
+    }
+
+    /// The connections that have not had their `Closed` event.
+    pub fn connections(&self) -> impl Iterator<Item = ConnId> {
+        self.conns.iter().filter(|conn| conn.is_live()).map(|conn| conn.id)
+    }
+
+    /// Ends a [`wait`](Self::wait), or the next one, from any thread.
+    pub fn waker(&self) -> Waker {
+        self.doorbell.clone().into()
+    }
+
+    pub(crate) fn port(&self) -> &Arc<Port> {
+        &self.port
+    }
+
+    fn command(&self, command: Command) {
+        self.control.commands.send(command);
+    }
+
+    /// The index of a connection that is in some slot still, if only to linger.
+    fn find(&self, conn: ConnId) -> Option<usize> {
+        let found = self.conns.get(conn.index())?;
+        (found.id == conn && found.state != State::Vacant).then_some(conn.index())
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint({} connections, {:?})", self.connections().count(), self.pool)
+    }
+}

@@ -1,0 +1,226 @@
+//! Turning a connection's frames into events.
+//!
+//! Invariant: a handler gets the endpoint and, beside it, slices of a link's memory. That memory
+//! moves on only in `peek`, `end_batch` and `tend`, which nothing but a poll calls; a poll cannot
+//! be entered twice; and an endpoint that is dropped during its own poll leaks its links.
+#![allow(unsafe_code)]
+
+use super::connection::Conn;
+use super::message::Lease;
+use super::{Endpoint, Event, Message};
+use crate::transport::frame::{self, Grant, Incoming, Loan};
+use crate::transport::{Borrowed, Link, Violation};
+use crate::{CloseReason, ConnId};
+
+/// Frames from one connection in one turn.
+const BATCH: usize = 64;
+
+type Handler<'a> = dyn FnMut(&mut Endpoint, Event<'_>) + 'a;
+
+/// # Safety
+///
+/// `bytes` must be a link's memory or a lease's, and the result must not outlive the handler's call.
+#[inline(always)]
+unsafe fn detach<'a>(bytes: &[u8]) -> &'a [u8] {
+    // SAFETY: see the invariant.
+    unsafe { &*std::ptr::from_ref(bytes) }
+}
+
+impl Endpoint {
+    /// Stops delivering a connection's events of arrival, which holds its sender back in time.
+    /// Even a peer's close or death is reported only after what came before it.
+    pub fn pause(&mut self, conn: ConnId) {
+        self.set_paused(conn, true);
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub fn resume(&mut self, conn: ConnId) {
+        self.set_paused(conn, false);
+    }
+
+    fn set_paused(&mut self, conn: ConnId, is_paused: bool) {
+        if let Some(index) = self.find(conn) {
+            self.conns[index].details.is_paused = is_paused;
+            self.conns[index].refresh();
+            self.nudge(index);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn deliver(
+        &mut self,
+        index: usize,
+        handler: &mut impl FnMut(&mut Endpoint, Event<'_>),
+    ) -> usize {
+        self.conns[index].link.iter_mut().for_each(Link::flush);
+        let mut count = 0;
+        while count < BATCH {
+            let conn = &mut self.conns[index];
+            let (true, Some(link)) = (conn.is_receiving, &mut conn.link) else { break };
+            let incoming = match link.peek() {
+                // SAFETY: the slices are last used by the handler, before the next `peek`.
+                Ok(Some(Incoming { kind, header, body })) => unsafe {
+                    Incoming { kind, header: detach(header), body: detach(body) }
+                },
+                Ok(None) => break,
+                Err(violation) => {
+                    conn.cut(CloseReason::Protocol(violation));
+                    break;
+                }
+            };
+            if incoming.kind == frame::MESSAGE
+                && conn.held_small <= self.loan_limit
+                && self.spare.is_some()
+            {
+                link.consume();
+                let message = Message {
+                    conn: conn.id,
+                    header: incoming.header,
+                    body: incoming.body,
+                    lease: None,
+                };
+                self.emit(handler, Event::Message(message));
+            } else if !self.deliver_other(index, incoming, handler) {
+                break;
+            }
+            count += 1;
+        }
+        if count > 0 {
+            self.conns[index].link.iter_mut().for_each(Link::end_batch);
+        }
+        count
+    }
+
+    /// Says whether the frame was consumed.
+    #[inline(never)]
+    fn deliver_other(
+        &mut self,
+        index: usize,
+        incoming: Incoming<'_>,
+        handler: &mut Handler<'_>,
+    ) -> bool {
+        let delivered = match incoming.kind {
+            frame::LOAN => self.deliver_large(index, incoming, handler),
+            frame::MESSAGE => Ok(self.deliver_when_short(index, incoming, handler)),
+            _ => self.deliver_control(index, incoming, handler),
+        };
+        let conn = &mut self.conns[index];
+        match delivered {
+            Ok(delivered) => conn.is_blocked = !delivered,
+            Err(violation) => conn.cut(CloseReason::Protocol(violation)),
+        }
+        delivered == Ok(true)
+    }
+
+    /// A small message, when the last one kept took the spare or went past the connection's share.
+    fn deliver_when_short(
+        &mut self,
+        index: usize,
+        incoming: Incoming<'_>,
+        handler: &mut Handler<'_>,
+    ) -> bool {
+        if self.spare.is_none() {
+            self.spare = self.pool.alloc(self.port.settings.small_message);
+        }
+        let conn = &mut self.conns[index];
+        // What a peer that has gone left behind is bounded, and its close must not wait.
+        let is_within_share = conn.held_small <= self.loan_limit || conn.details.end.lost.is_some();
+        let can_keep = is_within_share && self.spare.is_some();
+        if can_keep {
+            conn.link.iter_mut().for_each(Link::consume);
+            let message = Message {
+                conn: conn.id,
+                header: incoming.header,
+                body: incoming.body,
+                lease: None,
+            };
+            self.emit(handler, Event::Message(message));
+        }
+        can_keep
+    }
+
+    fn deliver_large(
+        &mut self,
+        index: usize,
+        incoming: Incoming<'_>,
+        handler: &mut Handler<'_>,
+    ) -> Result<bool, Violation> {
+        let conn = &mut self.conns[index];
+        let Some(link) = &mut conn.link else { return Ok(false) };
+        // SAFETY: a mapped loan is given back, and a fetched buffer dropped, only after the handler
+        // has returned or has given up the message to `keep`.
+        let (body, mut lease) = unsafe {
+            match link.borrow(Loan::decode(incoming.body, conn.terms.max_receive)?)? {
+                Some(Borrowed::Mapped(bytes, number)) => {
+                    (detach(bytes), Some(Lease::Mapped(number)))
+                }
+                Some(Borrowed::Fetched(buf)) => (detach(&buf), Some(Lease::Fetched(buf))),
+                None => return Ok(conn.wait_for_rest()),
+            }
+        };
+        link.consume();
+        let message =
+            Message { conn: conn.id, header: incoming.header, body, lease: Some(&mut lease) };
+        self.emit(handler, Event::Message(message));
+        if let (Some(Lease::Mapped(number)), Some(link)) =
+            (lease, self.conns[index].link.as_mut().and_then(Link::as_shm))
+        {
+            link.give_back(usize::from(number / 64), 1 << (number % 64));
+        }
+        Ok(true)
+    }
+
+    fn deliver_control(
+        &mut self,
+        index: usize,
+        incoming: Incoming<'_>,
+        handler: &mut Handler<'_>,
+    ) -> Result<bool, Violation> {
+        let conn = &mut self.conns[index];
+        let event = match incoming.kind {
+            frame::NOTIFY => Some(Event::Notified {
+                conn: conn.id,
+                notice: u32::from_le_bytes(frame::snapshot(incoming.body)?),
+            }),
+            frame::GRANT => {
+                let grant = Grant::decode(incoming.body)?;
+                if let Some(link) = conn.link.as_mut().and_then(Link::as_shm)
+                    && !link.has_imported(&grant)?
+                {
+                    return Ok(conn.wait_for_rest());
+                }
+                Some(Event::Window {
+                    window: conn.note_remote_window(grant.key),
+                    header: incoming.header,
+                })
+            }
+            frame::REVOKE => {
+                conn.forget_remote_window(u32::from_le_bytes(frame::snapshot(incoming.body)?));
+                None
+            }
+            frame::DRAIN => {
+                conn.details.peer_is_draining = true;
+                Some(Event::Draining { conn: conn.id })
+            }
+            frame::CLOSE => {
+                conn.details.end.close_received = true;
+                self.begin_close(index, CloseReason::PeerClosed);
+                None
+            }
+            _ => return Err("a frame is of no known kind"),
+        };
+        self.conns[index].link.iter_mut().for_each(Link::consume);
+        event.into_iter().for_each(|event| self.emit(handler, event));
+        Ok(true)
+    }
+}
+
+impl Conn {
+    /// The frame needs something that has yet to arrive. If it never will, this is the end.
+    fn wait_for_rest(&mut self) -> bool {
+        if let Some(reason) = self.details.end.lost.clone() {
+            self.cut(reason);
+        }
+        false
+    }
+}

@@ -1,0 +1,82 @@
+//! Going to sleep without missing anything.
+//!
+//! A connection stays armed, and cold, until it has something to do. So a sleep costs time for the
+//! connections that were used since the last one, not for all of them.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{Ordering, fence};
+use std::time::Duration;
+
+use super::Endpoint;
+use crate::control;
+use crate::transport::Link;
+
+/// Thousands of times longer than a store takes to leave a core.
+const STORE_GRACE: Duration = Duration::from_millis(1);
+
+impl Endpoint {
+    /// Flushes, and sleeps until there may be something to [`poll`](Self::poll) for, a
+    /// [`waker`](Self::waker) is woken, or `timeout` has passed. It may return early.
+    pub fn wait(&mut self, timeout: Option<Duration>) {
+        if self.prepare_sleep() {
+            self.collect_wakeups(timeout);
+        }
+    }
+
+    /// Flushes, and arms the descriptor that [`as_fd`](AsFd::as_fd) gives. If this returns `true`,
+    /// sleep until the descriptor is readable and then poll. If `false`, poll again first.
+    ///
+    /// An endpoint with `idle = "spin"` has told its same-host peers that they need never wake it.
+    /// It can sleep all the same, but the first attempt takes a millisecond to take that back.
+    #[must_use = "sleeping after `false` could last for ever"]
+    pub fn prepare_sleep(&mut self) -> bool {
+        self.flush();
+        #[cfg(verbs)]
+        self.arm_lanes();
+        self.port.may_sleep.store(true, Ordering::Relaxed);
+        let mut was_spinning = false;
+        for index in &self.unarmed {
+            if let Some(link) = self.conns[*index].link.as_mut().and_then(Link::as_shm) {
+                was_spinning |= link.arm();
+            }
+        }
+        fence(Ordering::SeqCst);
+        if was_spinning {
+            std::thread::sleep(STORE_GRACE);
+        }
+        let busy =
+            self.unarmed.iter().copied().find(|index| self.conns[*index].has_work(self.loan_limit));
+        if let Some(index) = busy {
+            self.heat(index);
+            return false;
+        }
+        if !self.events.is_empty() || !self.doorbell.prepare_sleep() {
+            return false;
+        }
+        self.cool(true);
+        self.unarmed.drain(..).for_each(|index| self.conns[index].is_armed = true);
+        self.has_wakeups = true;
+        true
+    }
+
+    pub(super) fn collect_wakeups(&mut self, timeout: Option<Duration>) {
+        self.has_wakeups = false;
+        let mut tokens = [0; control::WAIT_BATCH];
+        for &token in control::wait(&self.port.epoll, timeout, &mut tokens) {
+            #[cfg(verbs)]
+            if token == control::Port::COMPLETIONS {
+                self.on_lane_wakeup();
+            }
+            if token < self.conns.len() as u64 {
+                self.heat(token as usize);
+            }
+        }
+    }
+}
+
+impl AsFd for Endpoint {
+    /// The descriptor to sleep on after [`prepare_sleep`](Self::prepare_sleep). Do not read it.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.port.epoll.as_fd()
+    }
+}

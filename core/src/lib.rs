@@ -1,0 +1,54 @@
+//! Kernel-bypass, zero-copy messaging: one safe API over RDMA between hosts and over shared memory
+//! within one. The address picks the transport: `rdma://10.0.0.7:7471` or `shm://orders`.
+//!
+//! An [`Endpoint`] owns a pool and its connections, and is polled from your own loop. A
+//! [`Runtime`] runs one endpoint and your [`Handler`] on each core that a [`Config`] names.
+//!
+//! ```
+//! use sidelane::{Config, Endpoint, Event};
+//!
+//! # let directory = tempfile::tempdir()?;
+//! # let address = format!("shm://{}/orders", directory.path().display());
+//! let mut endpoint = Endpoint::new(&Config::default())?;
+//! endpoint.listen(&address)?;
+//! let server = endpoint.connect(&address)?;
+//! endpoint.send(server, b"ping")?;
+//!
+//! let mut received = None;
+//! while received.is_none() {
+//!     endpoint.wait(None);
+//!     endpoint.poll(|endpoint, event| match event {
+//!         Event::Request(request) => drop(endpoint.accept(request)),
+//!         Event::Message(message) => received = Some(endpoint.keep(message)),
+//!         _ => {}
+//!     });
+//! }
+//! assert_eq!(&received.unwrap()[..], b"ping");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
+compile_error!("Sidelane needs 64-bit little-endian Linux");
+
+mod config;
+mod connect;
+mod control;
+mod endpoint;
+mod error;
+mod runtime;
+mod transport;
+mod window;
+
+pub use config::{Config, ConfigBuilder, NamedWorker, parse_duration, parse_size};
+pub use connect::{
+    Address, ConnectOptions, Credentials, Hello, ListenOptions, Listener, Peer, Request, Spread,
+    Transport,
+};
+pub use endpoint::{
+    ConnId, Endpoint, Event, KeptMessage, Message, Outcome, Payload, PerConnection,
+};
+pub use error::{CloseReason, Error, Refused, Result};
+pub use runtime::{Context, Handler, Runtime, TimerId, WorkerReport};
+pub use sidelane_mempool::{self as mempool, Backing, Buf, Pages, Policy, SharedBuf};
+pub use sidelane_polling::{self as polling, Clock, Idle, Mailbox, Stopper};
+pub use window::{RemoteWindow, Rights, Window};

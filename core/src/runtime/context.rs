@@ -1,0 +1,118 @@
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use super::timers::{TimerId, Timers};
+use super::worker::Crew;
+use crate::control::{Notice, Port};
+use crate::{Clock, Endpoint, Error, Request, Result, Stopper};
+
+/// Far enough to mean never, and near enough to add to any instant.
+const LONGEST_TIMER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// A worker's state, apart from its endpoint and handler.
+pub(super) struct Local {
+    pub(super) index: usize,
+    pub(super) timers: Timers,
+    pub(super) clock: Clock,
+    pub(super) stopper: Stopper,
+    pub(super) crew: Arc<Crew>,
+}
+
+/// What a [`Handler`](crate::Handler) acts through. It derefs to the worker's [`Endpoint`].
+pub struct Context<'a> {
+    pub(super) endpoint: &'a mut Endpoint,
+    pub(super) local: &'a mut Local,
+}
+
+impl Context<'_> {
+    /// This worker's place among the runtime's workers.
+    pub fn worker(&self) -> usize {
+        self.local.index
+    }
+
+    /// How many workers the runtime has.
+    pub fn worker_count(&self) -> usize {
+        self.local.crew.ports.len()
+    }
+
+    /// The time by the runtime's clock.
+    pub fn now(&self) -> Instant {
+        self.local.clock.now()
+    }
+
+    /// Has [`Handler::timer`](crate::Handler::timer) called once with `token`, after `delay`. A
+    /// sleeping worker may be up to a millisecond late.
+    pub fn set_timer(&mut self, delay: Duration, token: u64) -> TimerId {
+        let deadline = self.now() + delay.min(LONGEST_TIMER);
+        self.local.timers.set(deadline, token)
+    }
+
+    /// Cancels a timer of this worker, and says whether it was still to come.
+    pub fn cancel_timer(&mut self, timer: TimerId) -> bool {
+        self.local.timers.cancel(timer).is_some()
+    }
+
+    /// Keeps the worker awake while the descriptor is readable, so that
+    /// [`Handler::turn`](crate::Handler::turn) can read it.
+    ///
+    /// # Errors
+    ///
+    /// If it is watched already, or is of a kind that cannot be, such as a regular file.
+    pub fn watch(&mut self, descriptor: impl AsFd) -> Result<()> {
+        epoll::add(&*self.endpoint, descriptor, EventData::new_u64(Port::OTHER), EventFlags::IN)
+            .map_err(|cause| Error::os("watch the descriptor", cause))
+    }
+
+    /// Undoes [`watch`](Self::watch). Closing the descriptor does too.
+    pub fn unwatch(&mut self, descriptor: impl AsFd) {
+        let _ = epoll::delete(&*self.endpoint, descriptor);
+    }
+
+    /// Passes a request to another worker, whose handler gets it as its own.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such worker. The request is dropped then.
+    pub fn hand_off(&mut self, mut request: Request, worker: usize) -> Result<()> {
+        let port = self.local.crew.ports.get(worker).and_then(OnceLock::get).ok_or_else(|| {
+            Error::Invalid(format!(
+                "there is no worker {worker}; choose below {}",
+                self.worker_count()
+            ))
+        })?;
+        request.0.load = port.load.ticket();
+        port.notify(Notice::Request(request));
+        Ok(())
+    }
+
+    /// Stops every worker of the runtime after its current turn.
+    pub fn stop(&self) {
+        self.local.stopper.stop();
+    }
+}
+
+impl Deref for Context<'_> {
+    type Target = Endpoint;
+
+    #[inline(always)]
+    fn deref(&self) -> &Endpoint {
+        self.endpoint
+    }
+}
+
+impl DerefMut for Context<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Endpoint {
+        self.endpoint
+    }
+}
+
+impl std::fmt::Debug for Context<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Context(worker {}, {:?})", self.worker(), self.endpoint)
+    }
+}

@@ -1,0 +1,91 @@
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Instant;
+
+/// Names a timer, so that it can be cancelled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TimerId {
+    slot: usize,
+    serial: u64,
+}
+
+/// Allocates only while the number of timers reaches a new height.
+#[derive(Default)]
+pub(super) struct Timers {
+    /// Deadline, serial number and slot. A cancelled timer's entry stays, and no longer matches.
+    queue: BinaryHeap<Reverse<(Instant, u64, usize)>>,
+    /// Serial number and token, or serial number 0 when free.
+    slots: Vec<(u64, u64)>,
+    free: Vec<usize>,
+    last_serial: u64,
+}
+
+impl Timers {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.slots.len() == self.free.len()
+    }
+
+    pub(super) fn set(&mut self, deadline: Instant, token: u64) -> TimerId {
+        if self.queue.len() >= 2 * self.slots.len().max(32) {
+            self.queue.retain(|Reverse((_, serial, slot))| self.slots[*slot].0 == *serial);
+        }
+        self.last_serial += 1;
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push((0, 0));
+            self.slots.len() - 1
+        });
+        self.slots[slot] = (self.last_serial, token);
+        self.queue.push(Reverse((deadline, self.last_serial, slot)));
+        TimerId { slot, serial: self.last_serial }
+    }
+
+    /// Returns the token if the timer was still to come.
+    pub(super) fn cancel(&mut self, timer: TimerId) -> Option<u64> {
+        let slot = self.slots.get_mut(timer.slot).filter(|(serial, _)| *serial == timer.serial)?;
+        self.free.push(timer.slot);
+        Some(std::mem::take(slot).1)
+    }
+
+    pub(super) fn next_deadline(&mut self) -> Option<Instant> {
+        while let Some(&Reverse((deadline, serial, slot))) = self.queue.peek() {
+            if self.slots[slot].0 == serial {
+                return Some(deadline);
+            }
+            self.queue.pop();
+        }
+        None
+    }
+
+    /// The token of a timer that is due.
+    pub(super) fn take_due(&mut self, now: Instant) -> Option<u64> {
+        self.next_deadline().filter(|deadline| *deadline <= now)?;
+        let Reverse((_, serial, slot)) = self.queue.pop()?;
+        self.cancel(TimerId { slot, serial })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn timers_fire_in_order_and_cancelled_ones_take_no_room() {
+        let (mut timers, now) = (Timers::default(), Instant::now());
+        let at = |seconds| now + Duration::from_secs(seconds);
+        timers.set(at(2), 20);
+        let fired = timers.set(at(1), 10);
+        for _ in 0..10_000 {
+            let timer = timers.set(at(3), 30);
+            assert_eq!(timers.cancel(timer), Some(30));
+        }
+        assert!(timers.queue.len() < 100);
+        assert_eq!(
+            [0, 9, 9, 9].map(|now| timers.take_due(at(now))),
+            [None, Some(10), Some(20), None]
+        );
+        assert!(timers.is_empty() && timers.cancel(fired).is_none());
+    }
+}

@@ -1,0 +1,173 @@
+//! One worker's turn: its endpoint, its mailbox, its timers and its handler's own work.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use sidelane_polling::{Inbox, Seat, Work, mailbox};
+
+use super::context::{Context, Local};
+use super::placement::Placement;
+use super::timers::Timers;
+use super::{Handler, WorkerReport};
+use crate::control::Port;
+use crate::{Clock, Endpoint, Event, Mailbox, Pages, Policy, Result};
+
+/// Items of mail, or timers, in one turn.
+const BATCH: usize = 64;
+/// A worker with timers reads the clock once in this many turns, and after each sleep.
+const TURNS_PER_CLOCK_READ: u32 = 16;
+/// How often a sleeping worker looks at a clock that is moved by hand.
+const MANUAL_CLOCK_NAP: Duration = Duration::from_millis(1);
+
+/// What a runtime's workers know of each other.
+pub(super) struct Crew {
+    pub(super) ports: Box<[OnceLock<Arc<Port>>]>,
+    /// The workers that a drain of the whole runtime is waiting for.
+    pub(super) draining: AtomicUsize,
+}
+
+pub(super) struct Worker<H, M> {
+    handler: H,
+    endpoint: Endpoint,
+    inbox: Inbox<M>,
+    local: Local,
+    turns_until_clock: u32,
+}
+
+impl<H: Handler<M>, M> Worker<H, M> {
+    pub(super) fn start(
+        placement: &Placement,
+        seat: Seat,
+        crew: Arc<Crew>,
+        clock: Clock,
+        build: &impl Fn(&WorkerReport) -> H,
+    ) -> Result<(Self, (WorkerReport, Mailbox<M>))> {
+        let mut endpoint =
+            Endpoint::with_doorbell(placement.settings.clone(), seat.doorbell.clone())?;
+        crew.ports[seat.index].get_or_init(|| endpoint.port().clone());
+        let report = report(placement, &seat, &endpoint);
+        let (mailbox, inbox) = mailbox(placement.settings.mailbox, endpoint.waker());
+        let mut local = Local {
+            index: seat.index,
+            timers: Timers::default(),
+            clock,
+            stopper: seat.stopper,
+            crew,
+        };
+        let mut handler = build(&report);
+        handler.start(&mut Context { endpoint: &mut endpoint, local: &mut local })?;
+        Ok((Self { handler, endpoint, inbox, local, turns_until_clock: 0 }, (report, mailbox)))
+    }
+
+    fn read_mail(&mut self, most: usize) -> usize {
+        let cx = &mut Context { endpoint: &mut self.endpoint, local: &mut self.local };
+        std::iter::from_fn(|| self.inbox.take())
+            .take(most)
+            .map(|mail| self.handler.mail(cx, mail))
+            .count()
+    }
+
+    fn fire_timers(&mut self) -> usize {
+        if let Some(left) = self.turns_until_clock.checked_sub(1) {
+            self.turns_until_clock = left;
+            return 0;
+        }
+        self.turns_until_clock = TURNS_PER_CLOCK_READ - 1;
+        let now = self.local.clock.now();
+        for fired in 0..BATCH {
+            let Some(token) = self.local.timers.take_due(now) else { return fired };
+            self.handler.timer(
+                &mut Context { endpoint: &mut self.endpoint, local: &mut self.local },
+                token,
+            );
+        }
+        BATCH
+    }
+}
+
+impl<H: Handler<M>, M> Work for Worker<H, M> {
+    #[inline]
+    fn turn(&mut self) -> usize {
+        let (handler, local) = (&mut self.handler, &mut self.local);
+        let mut work = self.endpoint.poll(
+            #[inline(always)]
+            |endpoint, event| {
+                if matches!(event, Event::Drained) {
+                    local.note_drained();
+                }
+                handler.event(&mut Context { endpoint, local }, event);
+            },
+        );
+        if !self.inbox.is_empty() {
+            work += self.read_mail(BATCH);
+        }
+        if !self.local.timers.is_empty() {
+            work += self.fire_timers();
+        }
+        work + self
+            .handler
+            .turn(&mut Context { endpoint: &mut self.endpoint, local: &mut self.local })
+    }
+
+    fn sleep(&mut self) {
+        let Local { timers, clock, .. } = &mut self.local;
+        let timeout = timers.next_deadline().map(|deadline| {
+            match deadline.saturating_duration_since(clock.now()) {
+                left if clock.is_manual() => left.min(MANUAL_CLOCK_NAP),
+                left => left,
+            }
+        });
+        self.turns_until_clock = 0;
+        self.endpoint.wait(timeout);
+    }
+
+    fn stop(&mut self) {
+        self.inbox.close();
+        self.read_mail(usize::MAX);
+        self.handler.stop(&mut Context { endpoint: &mut self.endpoint, local: &mut self.local });
+    }
+}
+
+impl Local {
+    #[cold]
+    fn note_drained(&self) {
+        if self
+            .crew
+            .draining
+            .fetch_update(Ordering::AcqRel, Ordering::Acquire, |left| left.checked_sub(1))
+            == Ok(1)
+        {
+            self.stopper.stop();
+        }
+    }
+}
+
+fn report(placement: &Placement, seat: &Seat, endpoint: &Endpoint) -> WorkerReport {
+    let (settings, pool) = (&placement.settings, endpoint.backing());
+    let shortfalls = [
+        (settings.pinning, seat.core.is_none(), "it is not pinned, for lack of an allowed core"),
+        (
+            settings.hugepages,
+            pool.pages == Pages::Ordinary,
+            "its pool is on ordinary pages; reserve hugepages with vm.nr_hugepages",
+        ),
+        (settings.numa, pool.numa_node.is_none(), "its pool is not known to be on its NUMA node"),
+    ];
+    let missed = shortfalls
+        .into_iter()
+        .filter(|(policy, is_missed, _)| *policy != Policy::Off && *is_missed);
+    WorkerReport {
+        index: seat.index,
+        name: placement.plan.name.clone(),
+        core: seat.core,
+        idle: settings.idle,
+        pool,
+        warnings: placement
+            .warnings
+            .iter()
+            .cloned()
+            .chain(missed.map(|(.., text)| text.to_owned()))
+            .collect(),
+    }
+}

@@ -1,0 +1,29 @@
+//! All that touches a ring or a queue pair.
+//!
+//! The seam is at frames and owned buffers, so that each transport can use its own best form. A
+//! [`Link`] is a connection's data path and belongs to its endpoint. A [`Carrier`] is the socket
+//! or CM id that sets it up and watches it, and belongs to the control thread.
+
+/// Runs the same expression on whichever transport's value an enum holds.
+macro_rules! either {
+    ($value:expr, $inner:ident => $body:expr) => {
+        match $value {
+            Self::Shm($inner) => $body,
+            #[cfg(verbs)]
+            Self::Verbs($inner) => $body,
+        }
+    };
+}
+
+mod carrier;
+pub(crate) mod frame;
+mod link;
+pub(crate) mod shm;
+#[cfg(verbs)]
+pub(crate) mod verbs;
+
+pub(crate) use carrier::{Carrier, Offer, Step, Terms};
+pub(crate) use link::{Action, Borrowed, Link, Operation};
+
+/// How a peer broke the protocol.
+pub(crate) type Violation = &'static str;

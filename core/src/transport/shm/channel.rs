@@ -1,0 +1,317 @@
+//! The handshake over a Unix socket, and the packets that follow it.
+//!
+//! The client sends its hello. The server refuses, or accepts with its hello and its descriptors,
+//! and the client confirms with its own. So no memory is opened to anyone before the accept.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::SocketAddrUnix;
+use sidelane_mempool::{Access, Mapping, Region, RegionOptions};
+
+use super::bell::Sleeper;
+use super::layout::{self, Words};
+use super::link::{Anchor, Half};
+use super::segment::Segment;
+use super::socket::{self, Bells, Received, Socket};
+use super::{Import, Link, admits, credentials, one_sided};
+use crate::connect::greeting::{Greeting, VERSION, little_endian};
+use crate::connect::refusal::Refusal;
+use crate::control::Watched;
+use crate::transport::frame::Grant;
+use crate::transport::{self, Offer, Step, Terms};
+use crate::window::{CPU_ATOMICS, WindowKey};
+use crate::{CloseReason, Credentials, Error, Policy, Rights, Window};
+
+const ACCEPT: u8 = 1;
+const REFUSE: u8 = 2;
+const CONFIRM: u8 = 3;
+const WINDOW: u8 = 4;
+const FAREWELL: u8 = 5;
+
+/// The pools of peers, each mapped once however many connections use it.
+#[derive(Default)]
+pub(crate) struct Host {
+    pools: HashMap<(u64, u64), Weak<Mapping>>,
+}
+
+impl Host {
+    fn map_pool(&mut self, file: &OwnedFd) -> Result<Arc<Mapping>, CloseReason> {
+        let stat =
+            rustix::fs::fstat(file).map_err(|cause| Error::os("look at the peer's pool", cause))?;
+        let identity = (stat.st_dev, stat.st_ino);
+        if let Some(pool) = self.pools.get(&identity).and_then(Weak::upgrade) {
+            return Ok(pool);
+        }
+        self.pools.retain(|_, pool| pool.strong_count() > 0);
+        let pool = Arc::new(map(file, Access::Read)?);
+        self.pools.insert(identity, Arc::downgrade(&pool));
+        Ok(pool)
+    }
+}
+
+/// Our half of a connection, made and passed to the peer.
+struct Prepared {
+    half: (Half, Sleeper),
+    bell: Watched<OwnedFd>,
+    terms: Terms,
+    theirs: Greeting,
+}
+
+enum State {
+    AwaitingHello,
+    AwaitingAnswer(Greeting),
+    AwaitingConfirm(Box<Prepared>),
+    /// The request is being decided, or the connection is open.
+    Settled,
+}
+
+pub(crate) struct Channel {
+    socket: Watched<Socket>,
+    credentials: Credentials,
+    state: State,
+}
+
+impl Channel {
+    pub(crate) fn incoming(
+        socket: Socket,
+        epoll: &Arc<OwnedFd>,
+        token: u64,
+    ) -> Result<Self, Error> {
+        let credentials = credentials::of_peer(socket.as_fd());
+        let credentials = credentials.map_err(|cause| Error::os("identify the peer", cause))?;
+        let socket = Watched::new(epoll, Arc::new(socket), token, EventFlags::IN);
+        let socket = socket.map_err(|cause| Error::os("watch a socket", cause))?;
+        Ok(Self { socket, credentials, state: State::AwaitingHello })
+    }
+
+    pub(crate) fn dial(
+        path: &Path,
+        service: [u8; 6],
+        offer: &Offer,
+        epoll: &Arc<OwnedFd>,
+    ) -> Result<Self, CloseReason> {
+        let socket = socket::create().map_err(|cause| Error::os("create a socket", cause))?;
+        match SocketAddrUnix::new(path).and_then(|address| rustix::net::connect(&socket, &address))
+        {
+            Ok(()) => {}
+            Err(Errno::NOENT | Errno::CONNREFUSED | Errno::NOTDIR) => {
+                return Err(CloseReason::NoListener);
+            }
+            Err(Errno::AGAIN) => {
+                return Err(CloseReason::Unavailable("its backlog is full".into()));
+            }
+            Err(Errno::ACCESS) => {
+                return Err(CloseReason::Refused(format!(
+                    "this user may not open {path:?}; check its directory's permissions, \
+                     and the server's shm.allow_users"
+                )));
+            }
+            Err(cause) => return Err(Error::os(format_args!("connect to {path:?}"), cause).into()),
+        }
+        let mut channel = Self::incoming(Socket(socket), epoll, offer.conn.serial())?;
+        // The server gets to read our pool. Root could anyway.
+        let server = channel.credentials.uid;
+        if server != 0 && !admits(&offer.port.settings, &channel.credentials) {
+            let why =
+                format!("the server runs as user {server}; add it to shm.allow_users to trust it");
+            return Err(CloseReason::Refused(why));
+        }
+        let ours = greeting(offer, service);
+        // If the server has already hung up, its reason is waiting to be read.
+        let _ = channel.socket.send(&ours.encode(), &[]);
+        channel.state = State::AwaitingAnswer(ours);
+        Ok(channel)
+    }
+
+    pub(crate) fn credentials(&self) -> &Credentials {
+        &self.credentials
+    }
+
+    pub(crate) fn refuse(&self, refusal: &Refusal) {
+        let _ = self.socket.send(&[&[REFUSE], &refusal.encode()[..]].concat(), &[]);
+    }
+
+    pub(crate) fn accept(&mut self, offer: &Offer, theirs: Greeting) -> Result<(), CloseReason> {
+        let ours = greeting(offer, theirs.service);
+        let (prepared, segment) = prepare(offer, &ours, theirs)?;
+        self.pass(&[&[ACCEPT], &ours.encode()[..]].concat(), offer, &prepared.bell, &segment)?;
+        self.state = State::AwaitingConfirm(Box::new(prepared));
+        Ok(())
+    }
+
+    pub(crate) fn grant(
+        &mut self,
+        _offer: &Offer,
+        window: &Window,
+        key: WindowKey,
+    ) -> Result<(), CloseReason> {
+        let packet =
+            [&[WINDOW, key.slot, key.rights.bits()], &key.generation.to_le_bytes()[..]].concat();
+        match self.socket.send(&packet, &[window.region().file().as_fd()]) {
+            // The hang-up will be reported in its turn.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
+            Err(cause) => Err(Error::os("pass a window to the peer", cause).into()),
+        }
+    }
+
+    /// Tells the peer that this side has closed, though it may still hold messages.
+    pub(crate) fn farewell(&self) {
+        let _ = self.socket.send(&[FAREWELL], &[]);
+    }
+
+    pub(crate) fn release(&self) {
+        self.socket.release();
+    }
+
+    /// Reads one packet. `offer` is missing until a request is accepted.
+    pub(crate) fn on_readable(&mut self, host: &mut Host, offer: Option<&Offer>) -> Option<Step> {
+        let step = self.socket.receive().and_then(|received| match received {
+            Received::Packet(bytes, files) => self.on_packet(host, offer, bytes, files).map(Some),
+            Received::Nothing => Ok(None),
+            Received::HangUp => {
+                self.socket.unwatch();
+                Ok(Some(Step::Released))
+            }
+        });
+        step.unwrap_or_else(|reason| Some(Step::Failed(reason)))
+    }
+
+    fn on_packet(
+        &mut self,
+        host: &mut Host,
+        offer: Option<&Offer>,
+        bytes: Vec<u8>,
+        files: Vec<OwnedFd>,
+    ) -> Result<Step, CloseReason> {
+        match (std::mem::replace(&mut self.state, State::Settled), &bytes[..], offer) {
+            (State::AwaitingHello, ..) => Ok(Step::Request(bytes)),
+            (State::AwaitingAnswer(_), [REFUSE, refusal @ ..], _) => {
+                Ok(Step::Refused(Refusal::decode(refusal)))
+            }
+            (State::AwaitingAnswer(ours), [ACCEPT, theirs @ ..], Some(offer)) => {
+                let theirs = Greeting::decode_accept(theirs).map_err(CloseReason::Protocol)?;
+                let (prepared, segment) = prepare(offer, &ours, theirs)?;
+                // Confirm last: once the server has our memory, it may start to use it.
+                let bell = prepared.bell.share();
+                let established = self.join(host, offer, prepared, files)?;
+                self.pass(&[CONFIRM], offer, &bell, &segment)?;
+                Ok(established)
+            }
+            (State::AwaitingConfirm(prepared), [CONFIRM], Some(offer)) => {
+                self.join(host, offer, *prepared, files)
+            }
+            (State::Settled, &[WINDOW, slot, rights, a, b, c, d], Some(_))
+                if usize::from(slot) < WindowKey::SLOTS && files.len() == 1 =>
+            {
+                let mapping = map(&files[0], Rights::from_bits(rights).access())?;
+                Ok(Step::Import(Import {
+                    slot,
+                    shipped: little_endian(&[a, b, c, d]) as u32,
+                    mapping,
+                }))
+            }
+            (_, [FAREWELL], _) => Err(CloseReason::PeerLost("it aborted the connection")),
+            _ => Err(CloseReason::Protocol("an unexpected packet came on the socket")),
+        }
+    }
+
+    fn pass(
+        &self,
+        packet: &[u8],
+        offer: &Offer,
+        bell: &OwnedFd,
+        segment: &OwnedFd,
+    ) -> Result<(), CloseReason> {
+        let pool = offer.port.pool.file();
+        let window = offer.hello.window.as_ref().map(|window| window.region().file());
+        let files = [Some(segment), Some(&pool), Some(bell), window.as_deref()];
+        match self
+            .socket
+            .send(packet, &files.into_iter().flatten().map(AsFd::as_fd).collect::<Vec<_>>())
+        {
+            Ok(()) => Ok(()),
+            Err(Errno::PIPE | Errno::CONNRESET) => {
+                Err(CloseReason::PeerLost("it left while connecting"))
+            }
+            Err(cause) => Err(Error::os("pass memory to the peer", cause).into()),
+        }
+    }
+
+    /// Maps and checks the peer's half.
+    fn join(
+        &self,
+        host: &mut Host,
+        offer: &Offer,
+        prepared: Prepared,
+        files: Vec<OwnedFd>,
+    ) -> Result<Step, CloseReason> {
+        let Prepared { half, bell, terms, theirs } = prepared;
+        let mut files = files.into_iter();
+        let mut next =
+            || files.next().ok_or(CloseReason::Protocol("the peer passed too few descriptors"));
+        let segment = Segment(map(&next()?, Access::Read)?);
+        let ring = 1_usize << theirs.depth.min(40);
+        if ring < (4 * terms.small_message).max(4096)
+            || segment.0.size() < layout::segment_len(ring, terms.small_message)
+            || segment.load(layout::VERSION, Ordering::Relaxed) != u64::from(VERSION)
+        {
+            return Err(CloseReason::Protocol(
+                "the peer's segment is too short, or of another version",
+            ));
+        }
+        let anchor = Anchor { pool: host.map_pool(&next()?)?, _socket: self.socket.share() };
+        let bells = Bells::new(bell, next()?)?;
+        let operations = offer.port.settings.operations;
+        let mut link =
+            Link::new(half, Half { segment, ring }, bells, anchor, terms.small_message, operations);
+        if let Some(key) = theirs.window {
+            let mapping = map(&next()?, key.rights.access())?;
+            link.import(Import { slot: key.slot, shipped: key.generation, mapping });
+            link.has_imported(&Grant { key, shipped: key.generation })
+                .map_err(CloseReason::Protocol)?;
+        }
+        Ok(Step::Established(Box::new(transport::Link::Shm(link)), terms, theirs))
+    }
+}
+
+fn greeting(offer: &Offer, service: [u8; 6]) -> Greeting {
+    Greeting { depth: offer.port.settings.ring.ilog2() as u8, ..offer.greeting(service) }
+}
+
+/// Makes our half, and returns it with its segment's descriptor.
+fn prepare(
+    offer: &Offer,
+    ours: &Greeting,
+    theirs: Greeting,
+) -> Result<(Prepared, Arc<OwnedFd>), Error> {
+    let (terms, ring) = (Terms::between(ours, &theirs), offer.port.settings.ring);
+    let mut options = RegionOptions::new(layout::segment_len(ring, terms.small_message));
+    (options.name, options.hugepages) = ("sidelane-ring", Policy::Off);
+    offer.port.place(&mut options);
+    let region = Region::new(&options)?;
+    let file = region.file();
+    let segment = Segment(region.into_mapping());
+    segment.store(layout::VERSION, VERSION.into(), Ordering::Relaxed);
+    if let (Some(window), Some(key)) = (&offer.hello.window, ours.window) {
+        window.claim_atomics(CPU_ATOMICS)?;
+        one_sided::set_granted(&segment, key.slot, key.generation);
+    }
+    let sleeper = Sleeper::new(&segment, offer.port.may_sleep.load(Ordering::Relaxed));
+    let bell = Bells::ours(&offer.port, offer.conn.index() as u64)?;
+    Ok((Prepared { half: (Half { segment, ring }, sleeper), bell, terms, theirs }, file))
+}
+
+fn map(file: &OwnedFd, access: Access) -> Result<Mapping, CloseReason> {
+    Mapping::open(file.as_fd(), access).map_err(|error| match error {
+        sidelane_mempool::Error::Unsealed => {
+            CloseReason::Protocol("the peer's memory is empty or unsealed")
+        }
+        other => Error::from(other).into(),
+    })
+}

@@ -1,0 +1,25 @@
+//! Shared memory between processes of one host.
+//!
+//! Each side of a connection owns one segment, which only it can write, and maps the other's.
+//! They meet on a Unix socket, which carries the descriptors and whose hang-up reports a death.
+
+mod bell;
+mod channel;
+mod credentials;
+mod layout;
+mod link;
+mod loans;
+#[cfg(test)]
+mod model;
+mod one_sided;
+mod rendezvous;
+mod ring;
+mod segment;
+mod socket;
+
+pub(crate) use channel::{Channel, Host};
+pub(crate) use credentials::admits;
+pub(crate) use link::{Anchor, Link};
+pub(crate) use loans::LoanSet;
+pub(crate) use one_sided::Import;
+pub(crate) use rendezvous::{Acceptor, socket_path};

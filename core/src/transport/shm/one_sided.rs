@@ -1,0 +1,113 @@
+//! One-sided operations: a copy or an atomic on the peer's mapped window.
+//!
+//! Revocation needs no help from a peer's poll loop. Before a change, we store the generation in
+//! `CHANGING`, fence, and check `GRANTED`. The owner clears `GRANTED`, fences, and checks
+//! `CHANGING`. So either we see the revocation, or the owner sees that it has to wait.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use sidelane_mempool::{Access, Mapping};
+
+use super::layout::{CHANGING, GRANTED, Words};
+use crate::transport::frame::Grant;
+use crate::transport::{Action, Operation, Violation};
+use crate::window::{WindowKey, compare_swap};
+use crate::{Error, Outcome, Result};
+
+/// The memory of a peer's window, mapped by the control thread.
+pub(crate) struct Import {
+    pub(super) slot: u8,
+    pub(super) shipped: u32,
+    pub(super) mapping: Mapping,
+}
+
+#[derive(Default)]
+pub(super) struct Imports(Vec<Option<Import>>);
+
+impl Imports {
+    /// Returns the import that was in the slot before.
+    pub(super) fn insert(&mut self, import: Import) -> Option<Import> {
+        let slot = usize::from(import.slot);
+        self.0.resize_with(self.0.len().max(slot + 1), || None);
+        self.0[slot].replace(import)
+    }
+
+    fn get(&self, slot: u8) -> Option<&Import> {
+        self.0.get(usize::from(slot))?.as_ref()
+    }
+
+    /// Whether the grant's memory has arrived. Later memory counts, as the grant is then over.
+    pub(super) fn cover(&self, grant: &Grant) -> Result<bool, Violation> {
+        match self.get(grant.key.slot) {
+            Some(import)
+                if import.shipped == grant.shipped && !holds(&import.mapping, &grant.key) =>
+            {
+                Err("a window is shorter or less writable than announced")
+            }
+            import => Ok(import.is_some_and(|import| import.shipped >= grant.shipped)),
+        }
+    }
+
+    pub(super) fn perform<W: Words>(
+        &self,
+        ours: &W,
+        theirs: &W,
+        operation: Operation,
+    ) -> Result<Outcome> {
+        let Operation { key, offset, action, .. } = operation;
+        let import = self.get(key.slot).filter(|import| import.shipped <= key.generation);
+        let mapping = import.map(|import| &import.mapping).filter(|mapping| holds(mapping, &key));
+        let mapping = mapping.ok_or(Error::Revoked)?;
+        match action {
+            Action::Read(mut buf) => {
+                mapping.read(offset, &mut buf);
+                // Checked afterwards, since the owner may reuse the bytes once it has revoked.
+                if is_granted(theirs, &key) { Ok(Outcome::Read(buf)) } else { Err(Error::Revoked) }
+            }
+            Action::Write(buf) => change(ours, theirs, &key, || {
+                mapping.write(offset, &buf);
+                Outcome::Written
+            }),
+            Action::CompareSwap { expected, new } => change(ours, theirs, &key, || {
+                Outcome::Previous(compare_swap(mapping.atomic(offset), expected, new))
+            }),
+            Action::FetchAdd(add) => change(ours, theirs, &key, || {
+                Outcome::Previous(mapping.atomic(offset).fetch_add(add, SeqCst))
+            }),
+        }
+    }
+}
+
+fn holds(mapping: &Mapping, key: &WindowKey) -> bool {
+    key.len <= mapping.size() && (mapping.access() == Access::ReadWrite || !key.rights.can_change())
+}
+
+#[inline]
+pub(super) fn is_granted(theirs: &impl Words, key: &WindowKey) -> bool {
+    theirs.load(GRANTED + 8 * usize::from(key.slot), Relaxed) == u64::from(key.generation)
+}
+
+#[inline]
+pub(super) fn change<W: Words, T>(
+    ours: &W,
+    theirs: &W,
+    key: &WindowKey,
+    apply: impl FnOnce() -> T,
+) -> Result<T> {
+    ours.store(CHANGING, key.generation.into(), Release);
+    W::fence();
+    let outcome = is_granted(theirs, key).then(apply).ok_or(Error::Revoked);
+    ours.store(CHANGING, 0, Release);
+    outcome
+}
+
+/// Grants `slot` under `generation`, or withdraws it with 0.
+pub(super) fn set_granted<W: Words>(ours: &W, slot: u8, generation: u32) {
+    ours.store(GRANTED + 8 * usize::from(slot), generation.into(), Release);
+    W::fence();
+}
+
+/// Whether the peer may still be changing a window that has been withdrawn.
+pub(super) fn is_being_changed(theirs: &impl Words, generation: u32) -> bool {
+    theirs.load(CHANGING, Acquire) == u64::from(generation)
+}

@@ -1,0 +1,125 @@
+//! The descriptors of a connection: its socket, and the eventfds that wake each side.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::event::epoll::EventFlags;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
+};
+
+use crate::control::{Port, Watched};
+use crate::{CloseReason, Error};
+
+/// A segment, a pool, an eventfd and a window.
+const MAX_FILES: usize = 4;
+const MAX_PACKET: usize = 256;
+const ANON_INODE_FS_MAGIC: i64 = 0x0904_1934;
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub(super) fn create() -> rustix::io::Result<OwnedFd> {
+    rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+}
+
+pub(crate) struct Socket(pub(super) OwnedFd);
+
+pub(super) enum Received {
+    Packet(Vec<u8>, Vec<OwnedFd>),
+    Nothing,
+    HangUp,
+}
+
+impl Socket {
+    pub(super) fn send(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> rustix::io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        rustix::net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, flags).map(drop)
+    }
+
+    pub(super) fn receive(&self) -> Result<Received, CloseReason> {
+        let mut bytes = vec![0; MAX_PACKET];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+        let message = match rustix::net::recvmsg(
+            self,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut control,
+            flags,
+        ) {
+            Ok(message) if message.bytes > 0 => message,
+            // A reset is reported once, ahead of packets that can still be read.
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => return Ok(Received::Nothing),
+            Ok(_) | Err(_) => return Ok(Received::HangUp),
+        };
+        let files = control.drain().flat_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(files) => files.collect(),
+            _ => Vec::new(),
+        });
+        let files: Vec<OwnedFd> = files.collect();
+        if message.flags.contains(ReturnFlags::CTRUNC) && files.len() < MAX_FILES {
+            return Err(Error::os("take the peer's descriptors", Errno::MFILE).into());
+        }
+        bytes.truncate(message.bytes);
+        Ok(Received::Packet(bytes, files))
+    }
+
+    /// Tells the peer that we hold nothing of its pool, and never will again.
+    pub(super) fn release(&self) {
+        let _ = rustix::net::shutdown(self, Shutdown::Write);
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        // Closing is not enough while a forked child has a copy.
+        self.release();
+    }
+}
+
+pub(super) struct Bells {
+    _ours: Watched<OwnedFd>,
+    theirs: OwnedFd,
+}
+
+impl Bells {
+    /// An eventfd that wakes `port` with `token`. It is edge-triggered, so nobody has to drain it.
+    pub(super) fn ours(port: &Port, token: u64) -> Result<Watched<OwnedFd>, Error> {
+        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .and_then(|bell| {
+                Watched::new(&port.epoll, Arc::new(bell), token, EventFlags::IN | EventFlags::ET)
+            })
+            .map_err(|cause| Error::os("create an eventfd", cause))
+    }
+
+    pub(super) fn new(ours: Watched<OwnedFd>, theirs: OwnedFd) -> Result<Self, CloseReason> {
+        // A pipe or a file in its place could block the worker or raise a signal.
+        let anonymous =
+            rustix::fs::fstatfs(&theirs).is_ok_and(|fs| fs.f_type as i64 == ANON_INODE_FS_MAGIC);
+        if !anonymous || rustix::io::ioctl_fionbio(&theirs, true).is_err() {
+            return Err(CloseReason::Protocol("the peer's wake-up descriptor is no eventfd"));
+        }
+        Ok(Self { _ours: ours, theirs })
+    }
+
+    #[cold]
+    pub(super) fn ring(&self) {
+        // A failure leaves only the peer that caused it asleep.
+        let _ = rustix::io::write(&self.theirs, &1_u64.to_ne_bytes());
+    }
+}

@@ -1,0 +1,239 @@
+//! The handshake through the RDMA connection manager. Each side's hello is its private data.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::Link;
+use super::cm::{CmEvent, CmId, ReadDepths};
+use super::host::{Host, LaneEntry, Registration};
+use super::queue_pair::QueuePair;
+use super::sys::rdma_cm_event_type as kind;
+use crate::connect::greeting::Greeting;
+use crate::connect::refusal::Refusal;
+use crate::control::Notice;
+use crate::transport::{self, Offer, Step, Terms};
+use crate::window::WindowKey;
+use crate::{CloseReason, Error, Window};
+
+/// The InfiniBand CM's reasons for a reject.
+const NO_LISTENER: i32 = 8;
+const BY_THE_APPLICATION: i32 = 28;
+/// Kept out of the largest message, for the endpoint's own use of its pool.
+const POOL_MARGIN: usize = 128 << 10;
+
+enum State {
+    Resolving {
+        service: [u8; 6],
+    },
+    Requested(ReadDepths),
+    /// `theirs` is known to a server from the request, and to a client from the accept.
+    Handshaking {
+        qp: Box<QueuePair>,
+        ours: Greeting,
+        theirs: Option<Greeting>,
+    },
+    Settled,
+}
+
+pub(crate) struct Channel {
+    state: State,
+    /// The registrations of the windows that this connection was granted, by slot.
+    windows: HashMap<u8, Rc<Registration>>,
+    lane: Option<Rc<LaneEntry>>,
+    id: Arc<CmId>,
+    host: Host,
+}
+
+impl Channel {
+    fn new(host: &Host, id: CmId, state: State) -> Self {
+        Self { state, windows: HashMap::new(), lane: None, id: Arc::new(id), host: host.clone() }
+    }
+
+    /// The channel for a request's event, whose own events will carry `token`.
+    pub(crate) fn incoming(host: &Host, mut id: CmId, event: &CmEvent, token: u64) -> Self {
+        id.set_token(token);
+        Self::new(host, id, State::Requested(event.read_depths))
+    }
+
+    pub(crate) fn dial(
+        host: &Host,
+        target: SocketAddr,
+        service: [u8; 6],
+        offer: &Offer,
+    ) -> Result<Self, CloseReason> {
+        let id = host.create_id(offer.conn.serial())?;
+        tune(&id, offer)?;
+        let source = offer.port.settings.rdma_source;
+        id.resolve_address(source, target).map_err(|cause| match source {
+            Some(source) => CloseReason::Unreachable(format!(
+                "cannot reach {target} from {source}: {cause}; check rdma.source"
+            )),
+            None => unreachable(cause),
+        })?;
+        Ok(Self::new(host, id, State::Resolving { service }))
+    }
+
+    pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
+        self.id.peer_address()
+    }
+
+    pub(crate) fn refuse(&self, refusal: &Refusal) {
+        self.id.reject(&refusal.encode());
+    }
+
+    pub(crate) fn accept(&mut self, offer: &Offer, theirs: Greeting) -> Result<(), CloseReason> {
+        let State::Requested(wanted) = self.state else { return Err(CloseReason::Aborted) };
+        tune(&self.id, offer)?;
+        let (hello, depths) = self.prepare(offer, theirs.service, Some(theirs))?;
+        let depths = ReadDepths {
+            served: depths.served.min(wanted.served),
+            issued: depths.issued.min(wanted.issued),
+        };
+        self.id.accept(&hello, depths).map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EINVAL | libc::ENOENT) => CloseReason::PeerLost("it left while connecting"),
+            _ => Error::os("accept an RDMA connection", cause).into(),
+        })
+    }
+
+    /// Creates the queue pair and registers the window. Returns the hello that says so.
+    fn prepare(
+        &mut self,
+        offer: &Offer,
+        service: [u8; 6],
+        theirs: Option<Greeting>,
+    ) -> Result<(Vec<u8>, ReadDepths), Error> {
+        let settings = &offer.port.settings;
+        let entry = self.lane.insert(self.host.lane(&offer.port, &self.id)?).clone();
+        let mut ours = Greeting {
+            refuses_reads: !settings.remote_reads,
+            depth: settings.credits as u8,
+            max_message: settings.max_message.min(offer.port.pool.size() - POOL_MARGIN),
+            ..offer.greeting(service)
+        };
+        if let Some(theirs) = &theirs {
+            ours.depth = ours.depth.min(theirs.depth);
+            ours.small_message = ours.small_message.min(theirs.small_message);
+        }
+        if let (Some(window), Some(key)) = (&offer.hello.window, &mut ours.window) {
+            (key.address, key.rkey) = self.register(window, key.slot)?;
+        }
+        let qp = Box::new(QueuePair::new(
+            &self.id,
+            &entry.lane,
+            offer,
+            ours.depth.into(),
+            ours.small_message,
+        )?);
+        let card = entry.lane.domain.read_depths;
+        let depths =
+            ReadDepths { served: if settings.remote_reads { card.served } else { 0 }, ..card };
+        let hello = ours.encode().to_vec();
+        self.state = State::Handshaking { qp, ours, theirs };
+        Ok((hello, depths))
+    }
+
+    fn register(&mut self, window: &Window, slot: u8) -> Result<(u64, u32), Error> {
+        let (registration, address, rkey) =
+            self.lane.as_ref().ok_or(Error::Closed)?.register(window)?;
+        self.windows.insert(slot, registration);
+        Ok((address, rkey))
+    }
+
+    pub(crate) fn grant(
+        &mut self,
+        offer: &Offer,
+        window: &Window,
+        key: WindowKey,
+    ) -> Result<(), CloseReason> {
+        let (address, rkey) = self.register(window, key.slot)?;
+        offer.port.notify(Notice::Registered { conn: offer.conn, address, rkey });
+        Ok(())
+    }
+
+    /// `offer` is missing until a request is accepted.
+    pub(crate) fn on_event(&mut self, event: &CmEvent, offer: Option<&Offer>) -> Option<Step> {
+        self.advance(event, offer).unwrap_or_else(|reason| Some(Step::Failed(reason)))
+    }
+
+    fn advance(
+        &mut self,
+        event: &CmEvent,
+        offer: Option<&Offer>,
+    ) -> Result<Option<Step>, CloseReason> {
+        let cause = || std::io::Error::from_raw_os_error(event.status.saturating_abs());
+        let is_client = matches!(self.state, State::Handshaking { theirs: None, .. });
+        match (event.kind, &self.state, offer) {
+            (kind::RDMA_CM_EVENT_ADDR_RESOLVED, ..) => {
+                self.id.resolve_route().map_err(unreachable)?
+            }
+            (kind::RDMA_CM_EVENT_ROUTE_RESOLVED, &State::Resolving { service }, Some(offer)) => {
+                let (hello, depths) = self.prepare(offer, service, None)?;
+                self.id
+                    .connect(&hello, depths, offer.port.settings.retries as u8)
+                    .map_err(unreachable)?;
+            }
+            (kind::RDMA_CM_EVENT_ESTABLISHED, _, Some(offer)) => {
+                return self.establish(event, offer);
+            }
+            (kind::RDMA_CM_EVENT_REJECTED, ..) if is_client => {
+                return match event.status {
+                    NO_LISTENER => Err(CloseReason::NoListener),
+                    status if status == BY_THE_APPLICATION || status < 0 => {
+                        Ok(Some(Step::Refused(Refusal::decode(&event.data))))
+                    }
+                    status => Err(CloseReason::Unavailable(format!(
+                        "its connection manager gave reason {status}"
+                    ))),
+                };
+            }
+            (kind::RDMA_CM_EVENT_REJECTED, ..) => {
+                return Err(CloseReason::PeerLost("it left while connecting"));
+            }
+            (
+                kind::RDMA_CM_EVENT_ADDR_ERROR
+                | kind::RDMA_CM_EVENT_ROUTE_ERROR
+                | kind::RDMA_CM_EVENT_UNREACHABLE
+                | kind::RDMA_CM_EVENT_CONNECT_ERROR,
+                ..,
+            ) => return Err(unreachable(cause())),
+            (kind::RDMA_CM_EVENT_DISCONNECTED, ..) => {
+                // This is the reply that the peer's kernel waits for.
+                self.id.disconnect();
+                return Err(CloseReason::PeerLost("it died, aborted or broke the connection"));
+            }
+            (kind::RDMA_CM_EVENT_DEVICE_REMOVAL, ..) => {
+                return Err(CloseReason::PeerLost("the RDMA device was removed"));
+            }
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn establish(&mut self, event: &CmEvent, offer: &Offer) -> Result<Option<Step>, CloseReason> {
+        let State::Handshaking { qp, ours, theirs } =
+            std::mem::replace(&mut self.state, State::Settled)
+        else {
+            return Ok(None);
+        };
+        let theirs = theirs
+            .map_or_else(|| Greeting::decode_accept(&event.data), Ok)
+            .map_err(CloseReason::Protocol)?;
+        let terms = Terms::between(&ours, &theirs);
+        let link = Link::new(*qp, offer.port.clone(), ours.depth.min(theirs.depth).into(), terms);
+        Ok(Some(Step::Established(Box::new(transport::Link::Verbs(Box::new(link))), terms, theirs)))
+    }
+}
+
+fn tune(id: &CmId, offer: &Offer) -> Result<(), Error> {
+    let settings = &offer.port.settings;
+    id.tune(settings.ack_timeout as u8, settings.traffic_class.map(|class| class as u8))
+        .map_err(|cause| Error::os("set rdma.ack_timeout and rdma.traffic_class", cause))
+}
+
+fn unreachable(cause: std::io::Error) -> CloseReason {
+    CloseReason::Unreachable(format!(
+        "no RDMA device here reaches that host ({cause}); check the address, the route and the link"
+    ))
+}

@@ -1,0 +1,235 @@
+//! The RDMA connection manager's channel, ids and events.
+//!
+//! Invariant: each pointer is valid until its wrapper drops, an id keeps its channel, and an event
+//! is copied and acknowledged before anyone sees it, so that destroying an id never waits. librdmacm
+//! reaches into ids while it fetches events, so all of this runs on the control thread.
+#![allow(unsafe_code)]
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{io, mem};
+
+use rustix::net::SocketAddrAny;
+
+use super::sys::{self, created, rdma_cm_event_type as kind, status};
+
+const OPTION_LEVEL_ID: i32 = 0;
+const OPTION_TYPE_OF_SERVICE: i32 = 0;
+const OPTION_ACK_TIMEOUT: i32 = 3;
+/// The connect deadline ends an attempt sooner if it has to.
+const RESOLVE_TIMEOUT_MS: i32 = 3000;
+
+pub(super) struct EventChannel(NonNull<sys::rdma_event_channel>);
+
+// SAFETY: the channel is a descriptor, and belongs to no thread.
+unsafe impl Send for EventChannel {}
+// SAFETY: as above.
+unsafe impl Sync for EventChannel {}
+
+pub(crate) struct CmEvent {
+    /// The token of the id, or for a request, that of its listener.
+    pub(crate) token: u64,
+    pub(super) kind: kind::Type,
+    pub(super) status: i32,
+    pub(crate) data: Vec<u8>,
+    /// A request's new id.
+    pub(crate) client: Option<CmId>,
+    /// For a request: the reads that the client wants to have outstanding, and those it serves.
+    pub(super) read_depths: ReadDepths,
+}
+
+/// How many READs and atomics can be outstanding in each direction.
+#[derive(Clone, Copy)]
+pub(super) struct ReadDepths {
+    pub(super) served: u8,
+    pub(super) issued: u8,
+}
+
+impl EventChannel {
+    pub(super) fn new() -> io::Result<Arc<Self>> {
+        // SAFETY: no preconditions.
+        let channel = Self(created(unsafe { sys::rdma_create_event_channel() })?);
+        rustix::io::ioctl_fionbio(&channel, true)?;
+        Ok(Arc::new(channel))
+    }
+
+    pub(super) fn next_event(self: &Arc<Self>) -> Option<CmEvent> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the channel is valid. On success, `raw`, its id and its private data are valid
+        // until the acknowledgement, and a request's id is ours to destroy.
+        unsafe {
+            status(sys::rdma_get_cm_event(self.0.as_ptr(), &raw mut raw)).ok()?;
+            let (event, id) = (&*raw, (*raw).id);
+            let conn = &event.param.conn;
+            let data = match conn.private_data.cast::<u8>() {
+                data if data.is_null() => Vec::new(),
+                data => std::slice::from_raw_parts(data, conn.private_data_len.into()).to_vec(),
+            };
+            let is_request = event.event == kind::RDMA_CM_EVENT_CONNECT_REQUEST;
+            let copy = CmEvent {
+                token: (*id).context.addr() as u64,
+                kind: event.event,
+                status: event.status,
+                data,
+                client: NonNull::new(id)
+                    .filter(|_| is_request)
+                    .map(|id| CmId { id, _channel: self.clone() }),
+                read_depths: ReadDepths {
+                    served: conn.responder_resources,
+                    issued: conn.initiator_depth,
+                },
+            };
+            sys::rdma_ack_cm_event(raw);
+            Some(copy)
+        }
+    }
+}
+
+impl AsFd for EventChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel owns its descriptor for as long as it lives.
+        unsafe { BorrowedFd::borrow_raw(self.0.as_ref().fd) }
+    }
+}
+
+impl Drop for EventChannel {
+    fn drop(&mut self) {
+        // SAFETY: every id holds the channel, so none is left.
+        unsafe { sys::rdma_destroy_event_channel(self.0.as_ptr()) };
+    }
+}
+
+pub(crate) struct CmId {
+    id: NonNull<sys::rdma_cm_id>,
+    _channel: Arc<EventChannel>,
+}
+
+// SAFETY: other threads only carry an id along; see the invariant.
+unsafe impl Send for CmId {}
+// SAFETY: as above.
+unsafe impl Sync for CmId {}
+
+impl CmId {
+    pub(super) fn new(channel: &Arc<EventChannel>, token: u64) -> io::Result<Self> {
+        let mut id = ptr::null_mut();
+        let (context, space) =
+            (ptr::without_provenance_mut(token as usize), sys::rdma_port_space::RDMA_PS_TCP);
+        // SAFETY: the channel is valid, and the context is never dereferenced.
+        status(unsafe { sys::rdma_create_id(channel.0.as_ptr(), &raw mut id, context, space) })?;
+        Ok(Self { id: created(id)?, _channel: channel.clone() })
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut sys::rdma_cm_id {
+        self.id.as_ptr()
+    }
+
+    pub(super) fn set_token(&mut self, token: u64) {
+        // SAFETY: the id is valid, and the field is the application's.
+        unsafe { (*self.as_ptr()).context = ptr::without_provenance_mut(token as usize) };
+    }
+
+    /// Null until the id is bound to a device.
+    pub(super) fn context(&self) -> *mut sys::ibv_context {
+        // SAFETY: the id is valid.
+        unsafe { (*self.as_ptr()).verbs }
+    }
+
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        // SAFETY: the id is valid, and the field is a `sockaddr_storage`.
+        unsafe { read_address((&raw const (*self.as_ptr()).route.addr.src_addr_union).cast()) }
+    }
+
+    pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
+        // SAFETY: as above.
+        unsafe { read_address((&raw const (*self.as_ptr()).route.addr.dst_addr_union).cast()) }
+    }
+
+    pub(super) fn tune(&self, ack_timeout: u8, traffic_class: Option<u8>) -> io::Result<()> {
+        let set = |name, mut value: u8| {
+            let value = (&raw mut value).cast();
+            // SAFETY: the id is valid, and both options take one byte.
+            status(unsafe { sys::rdma_set_option(self.as_ptr(), OPTION_LEVEL_ID, name, value, 1) })
+        };
+        traffic_class.map_or(Ok(()), |class| set(OPTION_TYPE_OF_SERVICE, class))?;
+        set(OPTION_ACK_TIMEOUT, ack_timeout)
+    }
+
+    pub(super) fn listen(&self, address: SocketAddr, backlog: i32) -> io::Result<()> {
+        let mut address = SocketAddrAny::from(address);
+        // SAFETY: the id is valid, and the address is read during the call only.
+        status(unsafe { sys::rdma_bind_addr(self.as_ptr(), address.as_mut_ptr().cast()) })?;
+        // SAFETY: the id is valid.
+        status(unsafe { sys::rdma_listen(self.as_ptr(), backlog) })
+    }
+
+    pub(super) fn resolve_address(
+        &self,
+        source: Option<IpAddr>,
+        target: SocketAddr,
+    ) -> io::Result<()> {
+        let mut source = source.map(|ip| SocketAddrAny::from(SocketAddr::new(ip, 0)));
+        let mut target = SocketAddrAny::from(target);
+        let source = source.as_mut().map_or(ptr::null_mut(), |source| source.as_mut_ptr().cast());
+        let target = target.as_mut_ptr().cast();
+        // SAFETY: the id is valid, and the addresses are read during the call only.
+        status(unsafe { sys::rdma_resolve_addr(self.as_ptr(), source, target, RESOLVE_TIMEOUT_MS) })
+    }
+
+    pub(super) fn resolve_route(&self) -> io::Result<()> {
+        // SAFETY: the id is valid.
+        status(unsafe { sys::rdma_resolve_route(self.as_ptr(), RESOLVE_TIMEOUT_MS) })
+    }
+
+    pub(super) fn connect(&self, data: &[u8], depths: ReadDepths, retries: u8) -> io::Result<()> {
+        // SAFETY: the id is valid, and `data` outlives the call.
+        status(unsafe { sys::rdma_connect(self.as_ptr(), &mut parameters(data, depths, retries)) })
+    }
+
+    pub(super) fn accept(&self, data: &[u8], depths: ReadDepths) -> io::Result<()> {
+        // SAFETY: as above. The client's retry count holds for both sides.
+        status(unsafe { sys::rdma_accept(self.as_ptr(), &mut parameters(data, depths, 0)) })
+    }
+
+    pub(crate) fn reject(&self, data: &[u8]) {
+        // SAFETY: as above. If it fails, destroying the id rejects too.
+        unsafe { sys::rdma_reject(self.as_ptr(), data.as_ptr().cast(), data.len() as u8) };
+    }
+
+    /// Fails the queue pair and tells the peer. Harmless when not connected.
+    pub(super) fn disconnect(&self) {
+        // SAFETY: the id is valid, and the call needs it to have a device.
+        (!self.context().is_null()).then(|| unsafe { sys::rdma_disconnect(self.as_ptr()) });
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        // SAFETY: its queue pair holds the id and so is gone, and its events are acknowledged.
+        unsafe { sys::rdma_destroy_id(self.as_ptr()) };
+    }
+}
+
+fn parameters(data: &[u8], depths: ReadDepths, retries: u8) -> sys::rdma_conn_param {
+    sys::rdma_conn_param {
+        private_data: data.as_ptr().cast(),
+        private_data_len: data.len() as u8,
+        responder_resources: depths.served,
+        initiator_depth: depths.issued,
+        retry_count: retries,
+        // Credits mean that a receive is always posted. If none is, fail rather than wait for ever.
+        rnr_retry_count: 3,
+        // SAFETY: zero is valid for a C struct of integers and pointers.
+        ..unsafe { mem::zeroed() }
+    }
+}
+
+/// # Safety
+///
+/// `storage` must point to an initialised `sockaddr_storage`.
+unsafe fn read_address(storage: *const libc::sockaddr_storage) -> Option<SocketAddr> {
+    // SAFETY: the caller vouches for the bytes, of which an IPv6 address needs the most.
+    let any = unsafe { SocketAddrAny::read(storage.cast(), size_of::<libc::sockaddr_in6>() as _) };
+    any.try_into().ok()
+}

@@ -1,0 +1,356 @@
+//! What an endpoint owns on one card: a protection domain, a completion queue and registrations.
+//!
+//! Invariant: each pointer is valid until its wrapper drops, each wrapper holds what it was made
+//! from, and registered memory stays mapped for as long as it is registered.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, mem};
+
+use rustix::event::epoll::EventFlags;
+use sidelane_mempool::{Mapping, PoolMemory};
+
+use super::cm::{CmId, ReadDepths};
+use super::sys::{self, created, ibv_access_flags as access, status};
+use crate::control::{Port, Watched};
+use crate::window::CPU_ATOMICS;
+use crate::{Error, Result, Rights, Window};
+
+/// The open devices. librdmacm keeps them open while the list exists, even if one is removed.
+pub(super) struct Devices(NonNull<*mut sys::ibv_context>);
+
+impl Devices {
+    /// `None` if there are none.
+    pub(super) fn open() -> Option<Self> {
+        let mut count = 0;
+        // SAFETY: `count` is written during the call only.
+        let devices = Self(NonNull::new(unsafe { sys::rdma_get_devices(&raw mut count) })?);
+        (count > 0).then_some(devices)
+    }
+}
+
+impl Drop for Devices {
+    fn drop(&mut self) {
+        // SAFETY: the list came from `rdma_get_devices`.
+        unsafe { sys::rdma_free_devices(self.0.as_ptr()) };
+    }
+}
+
+/// A protection domain, and what its card can do.
+pub(super) struct Domain {
+    pd: NonNull<sys::ibv_pd>,
+    context: *mut sys::ibv_context,
+    pub(super) name: String,
+    pub(super) read_depths: ReadDepths,
+    /// What a window's atomics are bound to, if the card has atomics.
+    pub(super) atomics: Option<u64>,
+    max_completions: usize,
+    _devices: Devices,
+}
+
+// SAFETY: libibverbs' objects may be used from any thread, and from several at once.
+unsafe impl Send for Domain {}
+// SAFETY: as above.
+unsafe impl Sync for Domain {}
+
+impl Domain {
+    fn open(id: &CmId) -> io::Result<Self> {
+        let devices = Devices::open().ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+        let context = NonNull::new(id.context()).ok_or(io::ErrorKind::NotConnected)?.as_ptr();
+        // SAFETY: the id keeps the context open now, and `devices` does from here on. The
+        // attributes are plain integers, and the device's name is a C string.
+        unsafe {
+            let mut card: sys::ibv_device_attr = mem::zeroed();
+            status(sys::ibv_query_device(context, &raw mut card))?;
+            let depth = |most: i32| most.clamp(0, 16) as u8;
+            Ok(Self {
+                pd: created(sys::ibv_alloc_pd(context))?,
+                context,
+                name: CStr::from_ptr((*(*context).device).name.as_ptr())
+                    .to_string_lossy()
+                    .into_owned(),
+                read_depths: ReadDepths {
+                    served: depth(card.max_qp_rd_atom),
+                    issued: depth(card.max_qp_init_rd_atom),
+                },
+                atomics: match card.atomic_cap {
+                    sys::ibv_atomic_cap::IBV_ATOMIC_NONE => None,
+                    sys::ibv_atomic_cap::IBV_ATOMIC_GLOB => Some(CPU_ATOMICS),
+                    _ => Some(context.addr() as u64),
+                },
+                max_completions: card.max_cqe as usize,
+                _devices: devices,
+            })
+        }
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut sys::ibv_pd {
+        self.pd.as_ptr()
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: all that was made in the domain holds it, and so is gone.
+        unsafe { sys::ibv_dealloc_pd(self.as_ptr()) };
+    }
+}
+
+/// Memory that a card may use, until this drops.
+pub(super) struct Registered<M> {
+    mr: NonNull<sys::ibv_mr>,
+    pub(super) address: u64,
+    pub(super) lkey: u32,
+    pub(super) rkey: u32,
+    pub(super) memory: M,
+    _domain: Arc<Domain>,
+}
+
+// SAFETY: as for `Domain`.
+unsafe impl<M: Send> Send for Registered<M> {}
+// SAFETY: as for `Domain`.
+unsafe impl<M: Sync> Sync for Registered<M> {}
+
+impl<M> Registered<M> {
+    /// # Safety
+    ///
+    /// `memory` must keep the range mapped, and tolerate all that `flags` lets peers do to it.
+    unsafe fn new(
+        domain: &Arc<Domain>,
+        memory: M,
+        (start, len): (*mut u8, usize),
+        flags: access,
+    ) -> Result<Self> {
+        // SAFETY: the domain is valid, and the caller vouches for the range.
+        let mr =
+            created(unsafe { sys::ibv_reg_mr(domain.as_ptr(), start.cast(), len, flags.0 as _) })
+                .map_err(|cause| {
+                pinning_error(&format!("register {len} bytes with {}", domain.name), len, cause)
+            })?;
+        // SAFETY: just created.
+        let sys::ibv_mr { lkey, rkey, .. } = *unsafe { mr.as_ref() };
+        Ok(Self {
+            mr,
+            address: start.expose_provenance() as u64,
+            lkey,
+            rkey,
+            memory,
+            _domain: domain.clone(),
+        })
+    }
+}
+
+impl Registered<Mapping> {
+    /// Send and receive buffers, which no peer can name.
+    pub(super) fn private(domain: &Arc<Domain>, mapping: Mapping) -> Result<Self> {
+        let range = (mapping.as_ptr(), mapping.size());
+        // SAFETY: it is the mapping's own range, with no remote access.
+        unsafe { Self::new(domain, mapping, range, access::IBV_ACCESS_LOCAL_WRITE) }
+    }
+}
+
+impl Registered<Window> {
+    pub(super) fn window(domain: &Arc<Domain>, window: &Window) -> Result<Self> {
+        let rights = [
+            (Rights::READ, access::IBV_ACCESS_REMOTE_READ),
+            (Rights::WRITE, access::IBV_ACCESS_REMOTE_WRITE),
+            (Rights::ATOMIC, access::IBV_ACCESS_REMOTE_ATOMIC),
+        ];
+        let granted = rights.into_iter().filter(|(right, _)| window.rights().contains(*right));
+        let flags = granted.fold(access::IBV_ACCESS_LOCAL_WRITE, |flags, (_, flag)| flags | flag);
+        let range = (window.region().mapping().as_ptr(), window.size());
+        // SAFETY: it is the window's own range, which is only ever reached by racy copies.
+        unsafe { Self::new(domain, window.clone(), range, flags) }
+    }
+}
+
+impl<M> Drop for Registered<M> {
+    fn drop(&mut self) {
+        // SAFETY: the registration is valid. The memory drops after this.
+        unsafe { sys::ibv_dereg_mr(self.mr.as_ptr()) };
+    }
+}
+
+/// Explains the locked-memory limit, which is what `ENOMEM` nearly always means here.
+pub(super) fn pinning_error(action: &str, len: usize, cause: io::Error) -> Error {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    match (cause.raw_os_error(), limit) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Error::Host(format!(
+            "cannot {action}: the memlock limit is {limit} bytes; raise it by at least {len} \
+             (`ulimit -l unlimited`, LimitMEMLOCK=infinity in systemd), or lower pool.size"
+        )),
+        _ => Error::os(action, cause),
+    }
+}
+
+struct CompletionChannel {
+    channel: NonNull<sys::ibv_comp_channel>,
+    _domain: Arc<Domain>,
+}
+
+// SAFETY: as for `Domain`.
+unsafe impl Send for CompletionChannel {}
+// SAFETY: as for `Domain`.
+unsafe impl Sync for CompletionChannel {}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel owns its descriptor for as long as it lives.
+        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
+    }
+}
+
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        // SAFETY: its completion queue holds it, and so is gone.
+        unsafe { sys::ibv_destroy_comp_channel(self.channel.as_ptr()) };
+    }
+}
+
+/// What of a work completion can be trusted even when it failed, and the length if it did not.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Completion {
+    pub(super) id: u64,
+    pub(super) status: sys::ibv_wc_status::Type,
+    pub(super) len: u32,
+}
+
+/// One endpoint's completion queue and registered pool on one card.
+pub(crate) struct Lane {
+    cq: NonNull<sys::ibv_cq>,
+    channel: Watched<CompletionChannel>,
+    pub(super) pool: Registered<PoolMemory>,
+    pub(super) domain: Arc<Domain>,
+    capacity: usize,
+    unreserved: AtomicUsize,
+    /// Entries of destroyed queue pairs, whose completions may still be in the queue.
+    retiring: AtomicUsize,
+}
+
+// SAFETY: as for `Domain`.
+unsafe impl Send for Lane {}
+// SAFETY: as for `Domain`.
+unsafe impl Sync for Lane {}
+
+impl Lane {
+    /// The most completions that one [`poll`](Self::poll) takes.
+    pub(crate) const BATCH: usize = 16;
+
+    pub(super) fn open(id: &CmId, port: &Port) -> Result<Self> {
+        let domain =
+            Arc::new(Domain::open(id).map_err(|cause| Error::os("open the RDMA device", cause))?);
+        let mut flags = access::IBV_ACCESS_LOCAL_WRITE;
+        if port.settings.remote_reads {
+            flags |= access::IBV_ACCESS_REMOTE_READ;
+        }
+        let range = (port.pool.as_ptr(), port.pool.size());
+        // SAFETY: it is the pool's own range, and peers can at most read it.
+        let pool = unsafe { Registered::new(&domain, port.pool.clone(), range, flags) }?;
+
+        let open_channel = || -> io::Result<_> {
+            // SAFETY: the domain keeps the context open.
+            let channel = created(unsafe { sys::ibv_create_comp_channel(domain.context) })?;
+            let channel = Arc::new(CompletionChannel { channel, _domain: domain.clone() });
+            rustix::io::ioctl_fionbio(&channel, true)?;
+            Ok(Watched::new(&port.epoll, channel, Port::COMPLETIONS, EventFlags::IN)?)
+        };
+        let channel =
+            open_channel().map_err(|cause| Error::os("create a completion channel", cause))?;
+        let capacity = port.settings.completion_queue.min(domain.max_completions);
+        let (context, raw_channel) = (domain.context, channel.channel.as_ptr());
+        // SAFETY: the context and the channel are valid, and the lane keeps both.
+        let cq = created(unsafe {
+            sys::ibv_create_cq(context, capacity as i32, ptr::null_mut(), raw_channel, 0)
+        })
+        .map_err(|cause| pinning_error("create a completion queue", capacity * 64, cause))?;
+        Ok(Self {
+            cq,
+            channel,
+            pool,
+            domain,
+            capacity,
+            unreserved: capacity.into(),
+            retiring: 0.into(),
+        })
+    }
+
+    pub(super) fn serves(&self, id: &CmId) -> bool {
+        self.domain.context == id.context()
+    }
+
+    pub(super) fn cq(&self) -> *mut sys::ibv_cq {
+        self.cq.as_ptr()
+    }
+
+    /// Sets entries aside for a queue pair, so that the queue cannot overrun if everything fails.
+    pub(super) fn reserve(&self, entries: usize) -> Result<()> {
+        let take = |free: usize| free.checked_sub(entries);
+        let remedy = "the completion queue has room for no more connections: raise \
+                      rdma.completion_queue, or lower connection.credits or connection.operations";
+        let reserved = self.unreserved.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take);
+        reserved.map(drop).map_err(|_| Error::Limit { limit: self.capacity / entries, remedy })
+    }
+
+    pub(super) fn retire(&self, entries: usize) {
+        self.retiring.fetch_add(entries, Ordering::Release);
+    }
+
+    /// Hands each waiting completion, up to a batch, to `each`, and says how many there were.
+    #[inline]
+    pub(crate) fn poll(&self, mut each: impl FnMut(Completion)) -> usize {
+        let retiring = self.retiring.load(Ordering::Acquire);
+        let mut batch = [const { mem::MaybeUninit::<sys::ibv_wc>::uninit() }; Self::BATCH];
+        // SAFETY: the queue is valid, and `batch` has room for as many as are asked for.
+        let count =
+            unsafe { sys::ibv_poll_cq(self.cq(), Self::BATCH as i32, batch.as_mut_ptr().cast()) };
+        let count = count.max(0) as usize;
+        for entry in &batch[..count] {
+            let entry = entry.as_ptr();
+            // SAFETY: the provider wrote these fields; the length only for a successful receive.
+            each(unsafe {
+                let (id, status) = ((*entry).wr_id, (*entry).status);
+                let received = status == 0 && (*entry).opcode == sys::ibv_wc_opcode::IBV_WC_RECV;
+                Completion { id, status, len: if received { (*entry).byte_len } else { 0 } }
+            });
+        }
+        if retiring > 0 && count < Self::BATCH {
+            self.retiring.fetch_sub(retiring, Ordering::Relaxed);
+            self.unreserved.fetch_add(retiring, Ordering::Relaxed);
+        }
+        count
+    }
+
+    /// Asks for the next completion to make the channel readable.
+    pub(crate) fn arm(&self) {
+        // SAFETY: the queue is valid. This fails only on a removed device, which the CM reports.
+        unsafe { sys::ibv_req_notify_cq(self.cq(), 0) };
+    }
+
+    /// Takes the channel's event, and says whether there was one.
+    pub(crate) fn take_event(&self) -> bool {
+        let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is valid and non-blocking, and `cq` is set on success.
+        let outcome = status(unsafe {
+            sys::ibv_get_cq_event(self.channel.channel.as_ptr(), &raw mut cq, &raw mut context)
+        });
+        match &outcome {
+            // SAFETY: the event came from this queue.
+            Ok(()) => unsafe { sys::ibv_ack_cq_events(cq, 1) },
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            // A removed device's channel stays readable for ever.
+            Err(_) => self.channel.unwatch(),
+        }
+        outcome.is_ok()
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs hold the lane and so are gone, and every event was acknowledged.
+        unsafe { sys::ibv_destroy_cq(self.cq()) };
+    }
+}

@@ -1,0 +1,22 @@
+//! RDMA verbs: a reliable connection set up by the RDMA connection manager.
+//!
+//! Frames travel in SENDs, several to a packet under load. A large message is announced by a
+//! frame, and READ by the receiver from pool to pool.
+
+mod channel;
+mod cm;
+mod device;
+mod host;
+mod inbox;
+mod link;
+mod outbox;
+mod packet;
+mod queue_pair;
+mod sys;
+mod transfer;
+
+pub(crate) use channel::Channel;
+pub(crate) use cm::{CmEvent, CmId};
+pub(crate) use device::{Completion, Lane};
+pub(crate) use host::{Host, card_numa_node};
+pub(crate) use link::Link;
