@@ -33,6 +33,7 @@ compile_error!("Sidelane needs 64-bit little-endian Linux");
 mod config;
 mod connect;
 mod control;
+pub mod doctor;
 mod endpoint;
 mod error;
 mod runtime;

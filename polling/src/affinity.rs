@@ -18,9 +18,8 @@ static PINNED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 /// The cores that a worker can be pinned to: those that the process was given, and those set
 /// aside with `isolcpus` that its cpuset includes.
 pub fn allowed_cores() -> Vec<usize> {
-    let isolated = std::fs::read_to_string("/sys/devices/system/cpu/isolated").unwrap_or_default();
-    let mut allowed = GIVEN.clone();
-    if let Ok(isolated) = parse_core_list(&isolated) {
+    let (mut allowed, isolated) = (GIVEN.clone(), isolated_cores());
+    if !isolated.is_empty() {
         // The kernel cuts a request down to the cpuset, which spares reading cgroup files.
         let probe = std::thread::Builder::new().spawn(move || {
             sched_setaffinity(None, &set_of(isolated)).and_then(|()| sched_getaffinity(None))
@@ -30,6 +29,12 @@ pub fn allowed_cores() -> Vec<usize> {
         }
     }
     allowed.into_iter().collect()
+}
+
+/// The cores that `isolcpus` has set aside.
+pub fn isolated_cores() -> Vec<usize> {
+    let list = std::fs::read_to_string("/sys/devices/system/cpu/isolated").unwrap_or_default();
+    parse_core_list(&list).unwrap_or_default()
 }
 
 /// Checks a core against the [`allowed_cores`].

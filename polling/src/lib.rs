@@ -11,7 +11,8 @@ mod topology;
 mod workers;
 
 pub use affinity::{
-    Pin, allowed_cores, avoid_pinned_cores, check_core, current_core, parse_core_list,
+    Pin, allowed_cores, avoid_pinned_cores, check_core, current_core, isolated_cores,
+    parse_core_list,
 };
 pub use clock::Clock;
 pub use doorbell::Doorbell;

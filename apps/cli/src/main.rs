@@ -1,6 +1,7 @@
 //! The `sidelane` command.
 
 mod bench;
+mod doctor;
 mod failure;
 mod serve;
 
@@ -25,6 +26,8 @@ enum Command {
     /// Measure latency, message rate or bandwidth
     #[command(subcommand)]
     Bench(Bench),
+    /// Check a configuration against this host, and print the effective settings
+    Doctor(doctor::Options),
 }
 
 #[derive(Subcommand)]
@@ -77,6 +80,7 @@ impl WorkerOptions {
 
 fn run() -> Result<(), Failure> {
     match Cli::try_parse()?.command {
+        Command::Doctor(options) => doctor::run(&options),
         Command::Bench(Bench::Serve(options)) => serve::run(&options),
         Command::Bench(Bench::Latency(options)) => bench::run(&options, Mode::Latency, 32),
         Command::Bench(Bench::Rate(options)) => bench::run(&options, Mode::Stream, 32),

@@ -1,11 +1,11 @@
 //! A server's side of connecting: from a client's first contact to the accept or refusal.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::controller::Controller;
 use super::listen::{Binding, Door};
 use super::session::{Session, Stage};
-use super::{Notice, Ticket, next_serial};
+use super::{Notice, TICK, Ticket, next_serial};
 use crate::connect::greeting::{Greeting, MAGIC};
 use crate::connect::refusal::Refusal;
 use crate::connect::request::Pending;
@@ -41,15 +41,16 @@ impl Controller {
         let Some(Binding { door: Door::Shm(acceptor), .. }) = self.bindings.get_mut(&token) else {
             return;
         };
-        let Some((socket, is_last_descriptor)) = acceptor.accept() else { return };
-        let serial = next_serial();
-        let Ok(channel) = shm::Channel::incoming(socket, &self.epoll, serial) else { return };
-        if is_last_descriptor {
-            channel.refuse(&Refusal::Unavailable(
-                "it is out of descriptors; raise its `ulimit -n`".to_owned(),
-            ));
-        } else {
-            self.take_in(serial, token, Carrier::Shm(channel));
+        match acceptor.accept() {
+            Ok(Some(socket)) => {
+                let serial = next_serial();
+                if let Ok(channel) = shm::Channel::incoming(socket, &self.epoll, serial) {
+                    self.take_in(serial, token, Carrier::Shm(channel));
+                }
+            }
+            Ok(None) => {}
+            Err(_) if self.deadlines.iter().any(|(_, waiting)| *waiting == token) => {}
+            Err(_) => _ = self.deadlines.insert((Instant::now() + TICK, token)),
         }
     }
 

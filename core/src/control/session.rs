@@ -161,6 +161,8 @@ impl Controller {
     pub(super) fn on_deadline(&mut self, serial: u64) {
         let late = |what: &str| Refusal::Unavailable(format!("{what} within its timeouts.accept"));
         match self.sessions.get(&serial).map(|session| &session.stage) {
+            // A binding that could not accept.
+            None => self.on_client(serial),
             Some(Stage::Greeting { .. }) => self.refuse(serial, &late("it heard no hello")),
             Some(Stage::Deciding { .. }) => {
                 self.refuse(serial, &late("its application did not answer"))

@@ -282,9 +282,7 @@ impl Conn {
                 self.refresh();
             } else if let Some(link) = &mut self.link {
                 match self.details.grants.take_untold() {
-                    Some(generation) => {
-                        _ = link.put(frame::REVOKE, &[], &generation.to_le_bytes())
-                    }
+                    Some(generation) => _ = link.put(frame::REVOKE, &[], &generation.to_le_bytes()),
                     None => self.details.owes_drain = !link.put(frame::DRAIN, &[], &[]),
                 }
             }

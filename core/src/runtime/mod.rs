@@ -1,7 +1,7 @@
 //! From a configuration and a handler to running workers.
 
 mod context;
-mod placement;
+pub(crate) mod placement;
 mod timers;
 mod worker;
 

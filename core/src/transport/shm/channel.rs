@@ -18,7 +18,7 @@ use super::bell::Sleeper;
 use super::layout::{self, Words};
 use super::link::{Anchor, Half};
 use super::segment::Segment;
-use super::socket::{self, Bells, Received, Socket};
+use super::socket::{self, ACCEPT, Bells, CONFIRM, FAREWELL, REFUSE, Received, Socket, WINDOW};
 use super::{Import, Link, admits, credentials, one_sided};
 use crate::connect::greeting::{Greeting, VERSION, little_endian};
 use crate::connect::refusal::Refusal;
@@ -27,12 +27,6 @@ use crate::transport::frame::Grant;
 use crate::transport::{self, Offer, Step, Terms};
 use crate::window::{CPU_ATOMICS, WindowKey};
 use crate::{CloseReason, Credentials, Error, Policy, Rights, Window};
-
-const ACCEPT: u8 = 1;
-const REFUSE: u8 = 2;
-const CONFIRM: u8 = 3;
-const WINDOW: u8 = 4;
-const FAREWELL: u8 = 5;
 
 /// The pools of peers, each mapped once however many connections use it.
 #[derive(Default)]
@@ -134,7 +128,7 @@ impl Channel {
     }
 
     pub(crate) fn refuse(&self, refusal: &Refusal) {
-        let _ = self.socket.send(&[&[REFUSE], &refusal.encode()[..]].concat(), &[]);
+        self.socket.refuse(refusal);
     }
 
     pub(crate) fn accept(&mut self, offer: &Offer, theirs: Greeting) -> Result<(), CloseReason> {

@@ -1,1 +1,174 @@
-//! model
+//! The ring, the bell and revocation under loom, in every interleaving and with every stale
+//! read that the memory model allows. Only the memory is swapped; the code is the real one.
+//!
+//! Each check runs a second time with one ordering weakened, and must then fail.
+
+use std::panic::catch_unwind;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, SeqCst};
+
+use loom::sync::Arc;
+use loom::sync::atomic::{AtomicU64, fence};
+use loom::thread;
+
+use super::bell::{Ringer, Sleeper};
+use super::layout::{CHANGING, CREDIT, LINE, RING, Words};
+use super::one_sided::{change, is_being_changed, set_granted};
+use super::ring::{Reader, Writer};
+use crate::Rights;
+use crate::transport::frame::{Frame, MESSAGE};
+use crate::window::WindowKey;
+
+/// Room for two frames of one line, so that a few wrap around.
+const RING_SIZE: usize = 4 * LINE;
+const WORDS: usize = (RING + RING_SIZE + 2 * LINE) / 8;
+
+const NOTHING: usize = usize::MAX;
+const FENCES: usize = usize::MAX - 1;
+
+/// A segment in which stores at offset `WEAK` and, for `RING`, beyond it are only relaxed.
+struct Memory<const WEAK: usize> {
+    words: Vec<AtomicU64>,
+    /// Plain memory, so that loom reports any access that races with another.
+    contents: Vec<loom::cell::UnsafeCell<u64>>,
+}
+
+// SAFETY: whether the cells are accessed without races is the very thing that loom checks.
+#[allow(unsafe_code)]
+unsafe impl<const WEAK: usize> Sync for Memory<WEAK> {}
+
+impl<const WEAK: usize> Memory<WEAK> {
+    fn pair() -> Arc<[Self; 2]> {
+        let words = || (0..WORDS).map(|_| AtomicU64::new(0)).collect();
+        Arc::new(
+            [(); 2].map(|()| Self {
+                words: words(),
+                contents: (0..WORDS).map(|_| 0.into()).collect(),
+            }),
+        )
+    }
+
+    fn write_content(&self, offset: usize) {
+        self.contents[offset / 8].with_mut(|_| ());
+    }
+
+    fn read_content(&self, offset: usize) {
+        self.contents[offset / 8].with(|_| ());
+    }
+}
+
+impl<const WEAK: usize> Words for Memory<WEAK> {
+    fn load(&self, offset: usize, order: Ordering) -> u64 {
+        self.words[offset / 8].load(order)
+    }
+
+    fn store(&self, offset: usize, value: u64, order: Ordering) {
+        self.words[offset / 8].store(value, if offset.min(RING) == WEAK { Relaxed } else { order });
+    }
+
+    fn fence() {
+        fence(if WEAK == FENCES { Acquire } else { SeqCst });
+    }
+}
+
+fn model(check: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(check);
+}
+
+fn frames_arrive_in_order_without_races<const WEAK: usize>() {
+    const LENGTHS: [usize; 4] = [8, 60, 16, 24];
+    let sides = Memory::<WEAK>::pair();
+    let theirs = sides.clone();
+    let writing = thread::spawn(move || {
+        let ([ours, theirs], mut writer) = (&*theirs, Writer::new(RING_SIZE));
+        for len in LENGTHS {
+            let offset = loop {
+                match writer.claim(theirs, len) {
+                    Some(offset) => break offset,
+                    None => thread::yield_now(),
+                }
+            };
+            ours.write_content(offset);
+            writer.commit(ours, Frame::new(MESSAGE, 0, len));
+        }
+    });
+    let ([theirs, ours], mut reader) = (&*sides, Reader::new(RING_SIZE));
+    for len in LENGTHS {
+        let (frame, offset) = loop {
+            match reader.peek(theirs, 64).unwrap() {
+                Some(found) => break found,
+                None => thread::yield_now(),
+            }
+        };
+        assert_eq!(frame, Frame::new(MESSAGE, 0, len));
+        theirs.read_content(offset);
+        reader.consume();
+        reader.release(ours);
+    }
+    writing.join().unwrap();
+}
+
+#[test]
+fn the_ring() {
+    model(frames_arrive_in_order_without_races::<NOTHING>);
+    assert!(catch_unwind(|| model(frames_arrive_in_order_without_races::<RING>)).is_err());
+    assert!(catch_unwind(|| model(frames_arrive_in_order_without_races::<CREDIT>)).is_err());
+}
+
+/// The reader takes what it sees and then goes to sleep. It must have it all, or be rung for.
+fn a_burst_is_seen_or_rung_for<const WEAK: usize>() {
+    let sides = Memory::<WEAK>::pair();
+    let mut sleeper = Sleeper::new(&sides[1], true);
+    let theirs = sides.clone();
+    let writing = thread::spawn(move || {
+        let ([ours, theirs], mut writer, mut ringer) =
+            (&*theirs, Writer::new(RING_SIZE), Ringer::default());
+        let mut publish = || {
+            writer.claim(theirs, 0).unwrap();
+            writer.commit(ours, Frame::new(MESSAGE, 0, 0));
+            ringer.published(theirs)
+        };
+        let first = publish();
+        (first, first | publish() | ringer.flush(theirs))
+    });
+    let ([theirs, ours], mut reader, mut taken) = (&*sides, Reader::new(RING_SIZE), 0);
+    sleeper.arm(ours);
+    Memory::<WEAK>::fence();
+    while reader.peek(theirs, 64).unwrap().is_some() {
+        reader.consume();
+        taken += 1;
+    }
+    let (rung_at_once, rung) = writing.join().unwrap();
+    assert!((taken >= 1 || rung_at_once) && (taken == 2 || rung), "a wake-up was lost");
+}
+
+#[test]
+fn sleep_and_wake() {
+    model(a_burst_is_seen_or_rung_for::<NOTHING>);
+    assert!(catch_unwind(|| model(a_burst_is_seen_or_rung_for::<FENCES>)).is_err());
+}
+
+/// If the owner finds no change under way, it may use the window's bytes as its own.
+fn a_confirmed_revocation_races_with_no_write<const WEAK: usize>() {
+    let (sides, key) = (Memory::<WEAK>::pair(), WindowKey::first(8, Rights::WRITE));
+    set_granted(&sides[0], key.slot, key.generation);
+    let theirs = sides.clone();
+    let writing = thread::spawn(move || {
+        drop(change(&theirs[1], &theirs[0], &key, || theirs[0].write_content(0)))
+    });
+    set_granted(&sides[0], key.slot, 0);
+    if !is_being_changed(&sides[1], key.generation) {
+        sides[0].write_content(0);
+    }
+    writing.join().unwrap();
+}
+
+#[test]
+fn revocation() {
+    model(a_confirmed_revocation_races_with_no_write::<NOTHING>);
+    assert!(catch_unwind(|| model(a_confirmed_revocation_races_with_no_write::<FENCES>)).is_err());
+    assert!(
+        catch_unwind(|| model(a_confirmed_revocation_races_with_no_write::<CHANGING>)).is_err()
+    );
+}

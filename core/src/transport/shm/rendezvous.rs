@@ -16,6 +16,7 @@ use rustix::io::Errno;
 use rustix::net::SocketAddrUnix;
 
 use super::socket::{self, Socket};
+use crate::connect::refusal::Refusal;
 use crate::control::Watched;
 use crate::{Error, Result};
 
@@ -97,21 +98,31 @@ impl Acceptor {
             .map_err(|cause| Error::os(format_args!("open {:?} to other users", self.path), cause))
     }
 
-    /// The next client, with `true` if it can only be turned away. While there is one, the socket
-    /// is reported again.
-    pub(crate) fn accept(&mut self) -> Option<(Socket, bool)> {
-        if self.spare.is_none() {
-            self.spare = socket::create().ok();
-        }
+    /// The next client. While there is one, the socket is reported again.
+    ///
+    /// # Errors
+    ///
+    /// When a client may be waiting that cannot even be turned away, so the caller must retry.
+    pub(crate) fn accept(&mut self) -> Result<Option<Socket>, Errno> {
         let accept = || rustix::net::accept_with(&*self.socket, socket::FLAGS).map(Socket);
         let client = match accept() {
             Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {
-                (accept().ok()?, true)
+                accept().map(|client| {
+                    client.refuse(&Refusal::Unavailable(
+                        "it is out of descriptors; raise its `ulimit -n`".into(),
+                    ));
+                    None
+                })
             }
-            outcome => (outcome.ok()?, false),
+            outcome => outcome.map(Some),
         };
-        self.socket.report_again();
-        Some(client)
+        if self.spare.is_none() {
+            self.spare = socket::create().ok();
+        }
+        if client.is_ok() {
+            self.socket.report_again();
+        }
+        client.or_else(|cause| if cause == Errno::AGAIN { Ok(None) } else { Err(cause) })
     }
 }
 

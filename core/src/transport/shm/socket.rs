@@ -13,8 +13,16 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
 };
 
+use crate::connect::refusal::Refusal;
 use crate::control::{Port, Watched};
 use crate::{CloseReason, Error};
+
+// The first byte of every packet but the client's hello.
+pub(super) const ACCEPT: u8 = 1;
+pub(super) const REFUSE: u8 = 2;
+pub(super) const CONFIRM: u8 = 3;
+pub(super) const WINDOW: u8 = 4;
+pub(super) const FAREWELL: u8 = 5;
 
 /// A segment, a pool, an eventfd and a window.
 const MAX_FILES: usize = 4;
@@ -71,6 +79,10 @@ impl Socket {
         }
         bytes.truncate(message.bytes);
         Ok(Received::Packet(bytes, files))
+    }
+
+    pub(super) fn refuse(&self, refusal: &Refusal) {
+        let _ = self.send(&[&[REFUSE], &refusal.encode()[..]].concat(), &[]);
     }
 
     /// Tells the peer that we hold nothing of its pool, and never will again.

@@ -1,0 +1,419 @@
+//! The `sidelane` command, run as its users run it.
+//!
+//! The ignored tests need what their modules say, and `scripts/test` runs them in the guest.
+//! `SIDELANE_TEST_BINARY` picks another build, and `SIDELANE_TEST_REMOTE` a server on another host.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+const OPS: [&str; 4] = ["send", "write", "read", "atomic"];
+/// Each side of: nothing, a word, a ring's line, an inline write and packet, a whole check, a small
+/// message, a verbs chunk, and a window on hugepages.
+const SIZES: &str =
+    "0 1 7 8 9 56 57 112 113 128 129 256 257 2KiB 2049 1MiB 1048577 2097151 2MiB 16MiB";
+
+fn binary() -> String {
+    std::env::var("SIDELANE_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_sidelane").into())
+}
+
+fn command(arguments: &str) -> Command {
+    let mut command = Command::new(binary());
+    command.args(arguments.split_whitespace());
+    command
+}
+
+fn text(bytes: &[u8]) -> &str {
+    std::str::from_utf8(bytes).unwrap()
+}
+
+#[track_caller]
+fn json(output: &Output) -> Value {
+    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", text(&output.stderr)))
+}
+
+#[track_caller]
+fn expect_failure(output: &Output, status: i32, parts: &[&str]) {
+    let message = text(&output.stderr);
+    assert_eq!(
+        (output.status.code(), message.lines().count(), text(&output.stdout)),
+        (Some(status), 1, ""),
+        "{message}"
+    );
+    assert!(parts.iter().all(|part| message.contains(part)), "{message}");
+}
+
+#[track_caller]
+fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(90), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+fn config_file(contents: &str) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, contents).unwrap();
+    file
+}
+
+/// Killed on drop.
+struct Running(Child);
+
+impl Running {
+    fn start(arguments: &str) -> Self {
+        Self(command(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+    }
+
+    /// A server, and its address.
+    fn server(arguments: &str) -> (Self, String) {
+        let mut server = Self::start(&format!("bench serve {arguments}"));
+        let line = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        (server, line.trim_start_matches("listening on ").to_owned())
+    }
+
+    fn maps(&self) -> String {
+        fs::read_to_string(format!("/proc/{}/maps", self.0.id())).unwrap()
+    }
+
+    /// Waits until it has the memory of a connection, or until it has none.
+    fn await_connection(&self, is_wanted: bool) {
+        eventually("a connection", || {
+            ["sidelane-ring", "sidelane-packets"].iter().any(|name| self.maps().contains(name))
+                == is_wanted
+        });
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+#[track_caller]
+fn expect_clean_run(transport: &str, mode: &str, op: &str, size: &str, more: &str) {
+    let bytes = if op == "atomic" { 8 } else { sidelane::parse_size(size).unwrap() };
+    let count = if bytes > 100_000 { 3 } else { 200 };
+    let arguments = format!("bench {mode} --op {op} --size {size} --count {count} --json {more}");
+    let output = command(&arguments).output().unwrap();
+    let report = json(&output);
+    let expected = serde_json::json!({ "transport": transport, "op": op, "size": bytes, "messages": count, "errors": 0 });
+    assert!(
+        expected.as_object().unwrap().iter().all(|(key, value)| report[key] == *value),
+        "{arguments}: {report}"
+    );
+    assert!(
+        output.status.success()
+            && report["messages_per_s"].as_f64() > Some(0.0)
+            && report["bytes_per_s"].is_number()
+    );
+    let times = ["p50", "p99", "p99_9", "max"].map(|key| report["round_trip_ns"][key].as_u64());
+    assert!(
+        times.is_sorted() && report["round_trip_ns"]["mean"].is_number() == (mode == "latency")
+    );
+}
+
+fn verify_everything(transport: &str, address: &str, sizes: &str, streamed_sizes: &str) {
+    let connect = format!("--connect {address}");
+    for op in OPS {
+        for (mode, sizes) in [("latency", sizes), ("bandwidth", streamed_sizes)] {
+            for size in sizes.split(' ').take(if op == "atomic" { 1 } else { usize::MAX }) {
+                expect_clean_run(transport, mode, op, size, &format!("{connect} --verify"));
+            }
+        }
+        expect_clean_run(transport, "latency", op, "32", &connect);
+        expect_clean_run(transport, "rate", op, "300", &connect);
+    }
+}
+
+fn a_client_reports_its_servers_death(listen_at: &str) {
+    let (mut server, address) = Running::server(listen_at);
+    let mut client = Running::start(&format!("bench latency --connect {address} --duration 1h"));
+    [&server, &client].into_iter().for_each(|side| side.await_connection(true));
+    let start = Instant::now();
+    server.0.kill().unwrap();
+    eventually("the client ends", || client.0.try_wait().unwrap().is_some());
+    eprintln!("the client ended after {:.1?}", start.elapsed());
+    let message = std::io::read_to_string(client.0.stderr.take().unwrap()).unwrap();
+    assert!(
+        client.0.wait().unwrap().code() == Some(1) && message.contains("the peer was lost"),
+        "{message}"
+    );
+}
+
+fn a_server_outlives_killed_clients(listen_at: &str, quick: usize) {
+    let (server, address) = Running::server(listen_at);
+    let config = config_file("pool.size = '2MiB'");
+    let kill_clients = |count| {
+        for op in OPS.iter().cycle().take(count) {
+            let client = Running::start(&format!(
+                "bench rate --op {op} --size 9000 --duration 1h --connect {address} --config {}",
+                config.path().display()
+            ));
+            server.await_connection(true);
+            drop(client);
+            server.await_connection(false);
+        }
+    };
+    let usage = || {
+        let status = fs::read_to_string(format!("/proc/{}/status", server.0.id())).unwrap();
+        let heap = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:"))
+            .unwrap()
+            .split_whitespace()
+            .next()
+            .unwrap();
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", server.0.id())).unwrap().count();
+        (descriptors, server.maps().matches("memfd:").count(), heap.parse::<usize>().unwrap())
+    };
+    kill_clients(4);
+    eventually("only the pool is mapped", || usage().1 == 1);
+    let (descriptors, _, heap_kib) = usage();
+    let count = if std::env::var_os("SIDELANE_TEST_FULL").is_some() { 1000 } else { quick };
+    kill_clients(count);
+    eventually("all is as it was", || matches!(usage(), (now, 1, _) if now <= descriptors));
+    eprintln!(
+        "after {count} killed clients: {:?}, from {descriptors} descriptors and {heap_kib} KiB of heap",
+        usage()
+    );
+    assert!(usage().2 < heap_kib + 256);
+    expect_clean_run(
+        &address[..address.find(':').unwrap()],
+        "latency",
+        "send",
+        "32",
+        &format!("--connect {address}"),
+    );
+}
+
+mod shm {
+    use super::*;
+
+    fn address(directory: &tempfile::TempDir) -> String {
+        format!("shm://{}/bench", directory.path().display())
+    }
+
+    #[test]
+    fn latency_prints_a_histogram_from_two_pinned_processes_and_leaves_nothing() {
+        let directory = tempfile::tempdir().unwrap();
+        let output = command("bench latency --count 5000")
+            .env("SIDELANE_DIR", directory.path())
+            .output()
+            .unwrap();
+        let parts = [
+            "5000 round trips",
+            "client  core",
+            "server  core",
+            "pages",
+            "clock",
+            "p99.9",
+            "%  ####",
+        ];
+        assert!(parts.iter().all(|part| text(&output.stdout).contains(part)), "{output:?}");
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn every_operation_verifies_at_every_size() {
+        let directory = tempfile::tempdir().unwrap();
+        let (_server, address) = Running::server(&address(&directory));
+        verify_everything("shm", &address, SIZES, SIZES);
+    }
+
+    #[test]
+    fn every_operation_works_in_every_idle_mode() {
+        for (op, idle) in OPS.iter().flat_map(|op| [(op, "adaptive"), (op, "sleep")]) {
+            expect_clean_run("shm", "latency", op, "32", &format!("--idle {idle}"));
+            expect_clean_run("shm", "rate", op, "4KiB", &format!("--idle {idle}"));
+        }
+    }
+
+    #[test]
+    fn bad_input_gets_one_line_and_status_2() {
+        let config = config_file("[pool]\nhugepage = 'off'");
+        let cases: [(&str, &[&str]); 12] = [
+            (
+                "bench latency --connect tcp://host:1",
+                &["--connect", "shm://NAME or rdma://HOST:PORT"],
+            ),
+            ("bench serve rdma://host", &["ADDR", "no port"]),
+            ("bench latency --size 4XB", &["--size", "such as 4096"]),
+            ("bench latency --size -1", &["--size", "not a size"]),
+            ("bench latency --size 1GiB", &["size", "raise pool.size"]),
+            ("bench latency --cores 0,1023", &["--cores: core 1023", "choose from"]),
+            ("bench serve shm://x --core 1023", &["--core: core 1023", "choose from"]),
+            ("bench rate --count 0", &["--count", "at least 1"]),
+            ("bench rate --count 5 --duration 1s", &["--count", "--duration"]),
+            ("bench rate --op sned", &["--op", "send"]),
+            ("doctor --config /no/such/file", &["/no/such/file", "check the path"]),
+            (
+                &format!("bench latency --config {}", config.path().display()),
+                &[":2: pool.hugepage", "did you mean pool.hugepages?"],
+            ),
+        ];
+        for (arguments, parts) in cases {
+            expect_failure(&command(arguments).output().unwrap(), 2, parts);
+        }
+    }
+
+    #[test]
+    fn a_missing_server_or_device_gets_one_line_and_status_1() {
+        let directory = tempfile::tempdir().unwrap();
+        let output =
+            command(&format!("bench latency --connect {}", address(&directory))).output().unwrap();
+        expect_failure(&output, 1, &["nobody listens"]);
+        if fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count) == 0 {
+            for arguments in
+                ["bench latency --connect rdma://127.0.0.1:7471", "bench serve rdma://127.0.0.1:0"]
+            {
+                expect_failure(
+                    &command(arguments).output().unwrap(),
+                    1,
+                    &["this machine has no RDMA device"],
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn deaths() {
+        let directory = tempfile::tempdir().unwrap();
+        a_client_reports_its_servers_death(&address(&directory));
+        a_server_outlives_killed_clients(&address(&directory), 40);
+    }
+
+    #[test]
+    fn doctor_fails_only_a_configuration_that_cannot_run() {
+        let examine = |contents| {
+            command("doctor --json --config").arg(config_file(contents).path()).output().unwrap()
+        };
+        let output = examine("[pool]\nsize = '32 M'");
+        let report = json(&output);
+        assert!(
+            output.status.success()
+                && report["config"]["pool"]["size"] == 32 << 20
+                && report["config"]["workers"]["idle"] == "spin"
+        );
+        for (contents, subject) in [
+            ("workers.cores = 1023", "cores"),
+            ("[pool]\nsize = '127G'\nhugepages = 'require'", "hugepages"),
+        ] {
+            let output = examine(contents);
+            let finding = finding(&json(&output), subject, "error");
+            assert!(output.status.code() == Some(1) && finding["remedy"].is_string());
+        }
+        assert!(
+            text(&command("doctor").output().unwrap().stdout).contains("[pool]\nsize = \"64MiB\"")
+        );
+    }
+}
+
+#[track_caller]
+fn finding(report: &Value, subject: &str, severity: &str) -> Value {
+    let findings = report["findings"].as_array().unwrap();
+    let found = findings
+        .iter()
+        .find(|finding| finding["subject"] == subject && finding["severity"] == severity);
+    found.unwrap_or_else(|| panic!("no {severity} about {subject} in {report}")).clone()
+}
+
+/// These need `SIDELANE_TEST_IP`, the address of an RDMA device of this host.
+mod rdma {
+    use super::*;
+
+    pub fn address() -> String {
+        format!("rdma://{}:0", std::env::var("SIDELANE_TEST_IP").unwrap())
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn every_operation_verifies_at_every_size() {
+        let (_server, address) = Running::server(&address());
+        verify_everything("rdma", &address, SIZES, "32 2049 1048577");
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn every_operation_works_asleep() {
+        let (_server, address) = Running::server(&format!("{} --idle sleep", address()));
+        for op in OPS {
+            expect_clean_run(
+                "rdma",
+                "latency",
+                op,
+                "4KiB",
+                &format!("--idle sleep --connect {address}"),
+            );
+        }
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn deaths() {
+        a_client_reports_its_servers_death(&address());
+        a_server_outlives_killed_clients(&address(), 4);
+    }
+}
+
+/// These need the guest.
+mod guest {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn doctor_sees_the_card_and_a_containers_limits() {
+        let report = json(&command("doctor --json").output().unwrap());
+        assert!(finding(&report, "rdma", "ok")["detail"].as_str().unwrap().contains("192.0.2.1"));
+        assert!(
+            finding(&report, "mtu", "warning")["remedy"]
+                .as_str()
+                .unwrap()
+                .contains("ip link set rdma0 mtu")
+        );
+
+        let config = config_file("pool.hugepages = 'require'\nrdma.source = '192.0.2.1'");
+        let script = "chmod 644 $1; mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs none /dev/infiniband; cd /sys/fs/cgroup; \
+            echo +cpu +hugetlb >cgroup.subtree_control; mkdir doctor; cd doctor; echo 50000 >cpu.max; echo 0 >hugetlb.2MB.max; echo $$ >cgroup.procs; \
+            exec prlimit --memlock=65536 --nofile=256 setpriv --reuid=65534 $0 doctor --json --config $1";
+        let output = Command::new("sh")
+            .args(["-ec", script, &binary()])
+            .arg(config.path())
+            .output()
+            .unwrap();
+        Command::new("umount").args(["/dev/infiniband", "/sys/fs/cgroup"]).output().unwrap();
+        let expected = [
+            ("cpu quota", "warning"),
+            ("hugepages", "error"),
+            ("memlock", "error"),
+            ("device nodes", "error"),
+            ("descriptors", "warning"),
+        ];
+        assert!(expected.iter().all(|(subject, severity)| {
+            finding(&json(&output), subject, severity)["remedy"].is_string()
+        }));
+        assert_eq!(output.status.code(), Some(1));
+    }
+}
+
+/// A shorter run, for the other binding and for two hosts.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn briefly_every_operation_verifies() {
+    let remote = std::env::var("SIDELANE_TEST_REMOTE").map(|host| format!("rdma://{host}:7471"));
+    let local = remote.is_err().then(|| Running::server(&rdma::address()));
+    let address = remote.unwrap_or_else(|_| local.as_ref().unwrap().1.clone());
+    eventually("the server is up", || {
+        command(&format!("bench latency --count 1 --connect {address}"))
+            .output()
+            .unwrap()
+            .status
+            .success()
+    });
+    verify_everything("rdma", &address, "32 2049 1048577", "2KiB");
+}

@@ -1,0 +1,38 @@
+//! One behaviour suite for both transports, between real processes.
+//!
+//! `SIDELANE_TEST_GROUPS` lists the groups to run, and `scripts/test` runs them all.
+//! A name that starts `row_N` covers that row of the table in `docs/failures.md`.
+//!
+//! | Group | Needs |
+//! | --- | --- |
+//! | `shm` (the default) | Nothing |
+//! | `rdma` | `SIDELANE_TEST_IP`, the address of an RDMA device of this host |
+//! | `guest` | The same, and a throw-away machine whose settings may be changed |
+//! | `two_hosts` | A second such machine that runs this program as `agent`, at `SIDELANE_TEST_REMOTE` |
+
+mod budget;
+mod connecting;
+mod deaths;
+mod harness;
+mod host_limits;
+mod messages;
+mod misbehaving;
+mod one_sided;
+mod redirecting;
+mod two_hosts;
+mod workers;
+
+fn main() {
+    harness::main(&[
+        messages::tests(),
+        one_sided::tests(),
+        connecting::tests(),
+        redirecting::tests(),
+        workers::tests(),
+        budget::tests(),
+        deaths::tests(),
+        misbehaving::tests(),
+        host_limits::tests(),
+        two_hosts::tests(),
+    ]);
+}

@@ -1,0 +1,56 @@
+# shellcheck shell=bash
+# What the other scripts share. Source it; it moves to the top of the checkout.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+PATH=$PATH:$HOME/.cargo/bin:/usr/sbin:/sbin
+# shellcheck disable=SC2034  # For the scripts that source this.
+{
+  target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+  build_packages=(build-essential pkg-config libclang-dev libibverbs-dev librdmacm-dev ibverbs-providers libhwloc-dev libudev-dev)
+  guest_packages=(qemu-system-x86 busybox-static cpio kmod iproute2 xz-utils zstd)
+}
+
+say() { echo "${0##*/}: $*" >&2; }
+die() { say "$*"; exit 1; }
+
+command -v cargo >/dev/null || die "Rust is not installed; get it with rustup"
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else command -v sudo >/dev/null && sudo "$@"; fi
+}
+
+# Installs those of the named packages that are missing, and fails if it cannot.
+install_packages() {
+  local package missing=()
+  command -v dpkg-query >/dev/null || { say "this is not Debian or Ubuntu, so nothing can be installed: $*"; return 1; }
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "these system packages are missing, and will be installed: ${missing[*]}"
+  as_root apt-get -qq update >&2 || true
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" >&2
+}
+
+# The guest's kernel comes from apt's lists, which a fresh machine may not have.
+prepare_guest() {
+  install_packages "${guest_packages[@]}" || die "cannot install what the guest needs"
+  apt-cache show linux-image-amd64 linux-image-generic 2>/dev/null | grep -c ^Package >/dev/null ||
+    as_root apt-get -qq update >&2
+}
+
+# Builds the workspace's tests, and sets `behaviour` and `cli` to those two programs.
+# shellcheck disable=SC2034
+build_tests() {
+  local log
+  log=$(cargo test --locked --workspace --profile checked --no-run --color never 2>&1) || die "$log"
+  behaviour=$target/checked/deps/$(grep -o 'behaviour-[0-9a-f]*)' <<<"$log" | tr -d ')')
+  cli=$target/checked/deps/$(grep -o 'cli-[0-9a-f]*)' <<<"$log" | tr -d ')')
+}
+
+# Runs a shell command in a guest. The guest has a /tmp of its own, so a build there is shared in.
+in_guest() {
+  local share=
+  [[ $target/ != /tmp/* ]] || share=$target
+  RDMA_VM_SHARE=$share RDMA_VM_TIMEOUT=${RDMA_VM_TIMEOUT:-1500} scripts/rdma-vm bash -ec "$1"
+}
