@@ -2,7 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-check-cfg=cfg(verbs)");
+    println!("cargo::rustc-check-cfg=cfg(verbs, fuzzing)");
     if cfg!(any(feature = "rdma", feature = "rdma-dlopen")) {
         println!("cargo::rustc-cfg=verbs");
     }

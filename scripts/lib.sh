@@ -54,3 +54,13 @@ in_guest() {
   [[ $target/ != /tmp/* ]] || share=$target
   RDMA_VM_SHARE=$share RDMA_VM_TIMEOUT=${RDMA_VM_TIMEOUT:-1500} scripts/rdma-vm bash -ec "$1"
 }
+
+# Runs a shell command on the RDMA device that SIDELANE_TEST_IP names, or else in a guest.
+on_device() {
+  if [[ -n ${SIDELANE_TEST_IP:-} ]]; then
+    bash -ec "$1"
+  else
+    prepare_guest
+    in_guest "export SIDELANE_TEST_IP=192.0.2.1 SIDELANE_TEST_SOFT_ROCE=1; $1"
+  fi
+}

@@ -36,6 +36,11 @@ mod control;
 pub mod doctor;
 mod endpoint;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
+#[cfg(doctest)]
+mod misuse;
 mod runtime;
 mod transport;
 mod window;
@@ -53,3 +58,11 @@ pub use runtime::{Context, Handler, Runtime, TimerId, WorkerReport};
 pub use sidelane_mempool::{self as mempool, Backing, Buf, Pages, Policy, SharedBuf};
 pub use sidelane_polling::{self as polling, Clock, Idle, Mailbox, Stopper};
 pub use window::{RemoteWindow, Rights, Window};
+
+/// The manual's examples, compiled and run with the doc tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/guide.md")]
+#[doc = include_str!("../../docs/connecting.md")]
+#[doc = include_str!("../../docs/trust.md")]
+mod manual {}

@@ -19,6 +19,7 @@ mod messages;
 mod misbehaving;
 mod one_sided;
 mod redirecting;
+mod soak;
 mod two_hosts;
 mod workers;
 
@@ -33,6 +34,7 @@ fn main() {
         deaths::tests(),
         misbehaving::tests(),
         host_limits::tests(),
+        soak::tests(),
         two_hosts::tests(),
     ]);
 }

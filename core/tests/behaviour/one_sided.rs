@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sidelane::{CloseReason, ConnId, ConnectOptions, Error, Hello, Outcome, Rights, Window};
+use sidelane::{ConnId, ConnectOptions, Error, Hello, Outcome, Rights, Window};
 
 use crate::harness::*;
 
@@ -14,7 +14,7 @@ tests! {
         limits_on_windows_and_operations_are_enforced,
         random_operations_agree_with_a_model,
         revocation_does_not_wait_for_a_connection_that_is_being_made,
-        row_10_an_abandoned_operation_never_touches_reused_memory,
+        row_10_an_aborted_operation_never_touches_reused_memory,
         row_11_bounds_and_rights_are_checked,
         row_11_a_window_stands_still_once_revoked_under_a_writer,
         row_26_a_ping_goes_on_beside_20_000_scattered_writes;
@@ -226,37 +226,28 @@ fn revocation_does_not_wait_for_a_connection_that_is_being_made(net: &Net) {
     server.finish();
 }
 
-fn row_10_an_abandoned_operation_never_touches_reused_memory(net: &Net) {
-    let server = net.server("", |server| {
-        loop {
-            offer(server, 24 * MIB, Rights::READ);
-        }
-    });
-    for is_timeout in [false, true] {
-        let mut client = Node::new(if is_timeout {
-            "pool.size=26MiB timeouts.operation=1ms"
-        } else {
-            "pool.size=26MiB"
+fn row_10_an_aborted_operation_never_touches_reused_memory(net: &Net) {
+    // Over RDMA, this is more than the send queue holds, so it cannot be over before the abort.
+    let (mut client, conn, _server) =
+        net.pair("pool.size=42MiB connection.operations=1", |server| {
+            offer(server, 40 * MIB, Rights::READ);
+            server.echo();
         });
-        let conn = client.dial(&server.address);
-        let (window, buf) = (client.hello_window.unwrap(), client.alloc(24 * MIB).unwrap());
-        client.read(&window, 0, buf, 0).unwrap();
-        if !is_timeout {
-            client.abort(conn);
-        }
-        // A copy is over at once, and a real card may beat the deadline. The guest's cannot.
-        let result = client.done(0).map(drop);
-        if !net.is_shm() && (!is_timeout || is_guest()) {
-            assert_eq!(result, Err(Error::Interrupted));
-            assert_eq!(matches!(client.closed(conn), CloseReason::TimedOut(_)), is_timeout);
-        }
-        eventually("the buffer is back", || client.pool_free() > 24 * MIB);
-        let mut canary = client.alloc(24 * MIB).unwrap();
-        canary.fill(0xca);
-        client.linger(Duration::from_millis(300));
-        assert!(canary.iter().all(|byte| *byte == 0xca));
-        assert!(!client.seen.iter().any(|seen| matches!(seen, Seen::Done(..))), "it ended twice");
-    }
+    let (window, buf) = (client.hello_window.unwrap(), client.alloc(40 * MIB).unwrap());
+    client.read(&window, 0, buf, 0).unwrap();
+    client.abort(conn);
+    assert_eq!(client.done(0).err(), (!net.is_shm()).then_some(Error::Interrupted));
+    expect_canary_to_survive(&mut client, 40 * MIB, Duration::from_millis(300));
+}
+
+/// Takes the memory of an abandoned read as soon as it can be had.
+pub fn expect_canary_to_survive(client: &mut Node, len: usize, time: Duration) {
+    eventually("the buffer is back", || client.pool_free() > len);
+    let mut canary = client.alloc(len).unwrap();
+    canary.fill(0xca);
+    client.linger(time);
+    assert!(canary.iter().all(|byte| *byte == 0xca));
+    assert!(!client.seen.iter().any(|seen| matches!(seen, Seen::Done(..))), "it ended twice");
 }
 
 fn row_11_bounds_and_rights_are_checked(net: &Net) {

@@ -1,6 +1,6 @@
 //! What needs packets that really cross a link.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use sidelane::{CloseReason, ConnId, Hello, Rights, Window};
 
@@ -9,39 +9,75 @@ use crate::harness::*;
 // The last one switches the other host off.
 tests! {
     TWO_HOSTS: row_9_every_byte_arrives_through_packet_loss,
+        row_10_a_read_that_times_out_never_touches_reused_memory,
         row_7_a_link_that_goes_down_closes_idle_and_busy_connections,
         row_7_a_host_that_loses_power_closes_idle_and_busy_connections;
+}
+
+/// Mended on drop, so that one failed test does not fail the rest.
+struct Fault(&'static str);
+
+impl Fault {
+    fn new(cause: &str, mend: &'static str) -> Self {
+        shell(cause);
+        Self(mend)
+    }
+
+    fn on_packets(what: &str) -> Self {
+        Self::new(
+            &format!("tc qdisc add dev rdma0 root netem {what}"),
+            "tc qdisc del dev rdma0 root",
+        )
+    }
+}
+
+impl Drop for Fault {
+    fn drop(&mut self) {
+        shell(self.0);
+    }
 }
 
 fn serve(server: &mut Node) {
     let window = Window::new(MIB, Rights::ALL).unwrap();
     (0..2).for_each(|_| _ = server.admit_with(&Hello::new().window(&window)));
     std::thread::spawn(|| {
-        if hear() == "power off" {
-            std::fs::write("/proc/sysrq-trigger", "b").unwrap();
-        }
+        shell(&hear());
     });
     server.echo();
 }
 
-fn connect() -> (Process, Node, [ConnId; 2]) {
-    let (server, mut client) = (Process::remote("", serve), Node::new(""));
+fn connect(settings: &str) -> (Process, Node, [ConnId; 2]) {
+    let (server, mut client) = (Process::remote("", serve), Node::new(settings));
     let conns = [(); 2].map(|()| client.dial(&server.address));
     conns.iter().for_each(|conn| client.round_trip(*conn, b"connected"));
     (server, client, conns)
 }
 
 fn row_9_every_byte_arrives_through_packet_loss(_: &Net) {
-    let (_server, mut client, [_, conn]) = connect();
+    let (_server, mut client, [_, conn]) = connect("");
     let (window, message) =
         (client.hello_window.unwrap(), |n| payload([30, 2000, 500, 12_000][n % 4], n));
-    shell("tc qdisc add dev rdma0 root netem loss 2%");
+    let _lossy = Fault::on_packets("loss 2%");
     let count = repeats(300, 3000);
     (0..count).for_each(|n| client.post(conn, &message(n)));
     (0..count).for_each(|n| assert!(client.receive() == message(n), "message {n}"));
     client.store(&window, 0, &payload(200 * KIB, 1)).unwrap();
     assert!(client.fetch(&window, 0, 200 * KIB) == payload(200 * KIB, 1));
-    shell("tc -s qdisc show dev rdma0 | grep -q 'dropped [1-9]'; tc qdisc del dev rdma0 root");
+    shell("tc -s qdisc show dev rdma0 | grep -q 'dropped [1-9]'");
+}
+
+fn row_10_a_read_that_times_out_never_touches_reused_memory(_: &Net) {
+    let (mut server, mut client, [_, conn]) =
+        connect("pool.size=2MiB timeouts.operation=300ms rdma.ack_timeout=22");
+    // It is the answer that is late, so the bytes do come, after their buffer was given up.
+    server.say("tc qdisc add dev rdma0 root netem delay 2s; echo slowed; sleep 4; tc qdisc del dev rdma0 root; echo mended");
+    server.hear();
+    let (window, buf) = (client.hello_window.unwrap(), client.alloc(MIB).unwrap());
+    client.read(&window, 0, buf, 0).unwrap();
+    assert_eq!(client.done(0).err(), Some(sidelane::Error::Interrupted));
+    assert!(client.closed(conn).to_string().contains("timeouts.operation"));
+    crate::one_sided::expect_canary_to_survive(&mut client, MIB, Duration::from_secs(3));
+    server.hear();
 }
 
 /// Leaves one connection idle and keeps the other busy until both have closed.
@@ -58,21 +94,27 @@ fn expect_losses(mut client: Node, [idle, busy]: [ConnId; 2]) {
         client.seen.retain(|seen| matches!(seen, Seen::Closed(..)));
     }
     for conn in [busy, idle] {
-        assert!(matches!(client.closed(conn), CloseReason::PeerLost(_)));
+        let reason = client.closed(conn);
+        assert!(matches!(reason, CloseReason::PeerLost(_)), "{reason}");
     }
     eprint!("(both closed after {:.1?}) ", start.elapsed());
     assert_eq!(unfinished, 0, "every operation ends once");
 }
 
 fn row_7_a_link_that_goes_down_closes_idle_and_busy_connections(_: &Net) {
-    let (_server, client, conns) = connect();
-    shell("ip link set rdma0 down");
+    let (_server, client, conns) = connect("");
+    let down = Fault::new("ip link set rdma0 down", "ip link set rdma0 up");
     expect_losses(client, conns);
-    shell("ip link set rdma0 up");
+    drop(down);
+
+    // A link that fails further away only swallows packets.
+    let (_server, client, conns) = connect("");
+    let _silent = Fault::on_packets("loss 100%");
+    expect_losses(client, conns);
 }
 
 fn row_7_a_host_that_loses_power_closes_idle_and_busy_connections(_: &Net) {
-    let (mut server, client, conns) = connect();
-    server.say("power off");
+    let (mut server, client, conns) = connect("");
+    server.say("echo b >/proc/sysrq-trigger");
     expect_losses(client, conns);
 }

@@ -144,7 +144,7 @@ fn a_quiet_sleeping_worker_uses_under_one_percent_and_wakes(net: &Net) {
         std::thread::sleep(quiet);
         let share = (on_cpu() - before).div_duration_f64(quiet);
         eprint!("({idle}: {:.3}%) ", share * 100.0);
-        // An emulated CPU takes most of an adaptive worker's share to do its spinning.
+        // Over RDMA, an adaptive worker spins for a moment after each heartbeat.
         assert!(share < if idle == "sleep" { 0.01 } else { 0.1 });
         client.say("again");
         assert_eq!(client.hear(), "answered");

@@ -6,6 +6,8 @@
 mod bell;
 mod channel;
 mod credentials;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod layout;
 mod link;
 mod loans;

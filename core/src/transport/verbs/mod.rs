@@ -10,7 +10,7 @@ mod host;
 mod inbox;
 mod link;
 mod outbox;
-mod packet;
+pub(crate) mod packet;
 mod queue_pair;
 mod sys;
 mod transfer;

@@ -4,35 +4,35 @@ use crate::connect::greeting::VERSION;
 use crate::transport::Violation;
 use crate::transport::frame::{Frame, WORD};
 
-pub(super) const HEADER: usize = 8;
+pub(crate) const HEADER: usize = 8;
 const LOAN: u8 = 1;
 
 /// The bytes in a send or receive buffer: enough for the longest frame, in whole cache lines.
-pub(super) fn buffer_len(small_message: usize) -> usize {
+pub(crate) fn buffer_len(small_message: usize) -> usize {
     (HEADER + WORD + Frame::max_content(small_message)).next_multiple_of(64)
 }
 
 #[inline]
-pub(super) fn span(content_len: usize) -> usize {
+pub(crate) fn span(content_len: usize) -> usize {
     WORD + content_len.next_multiple_of(8)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Header {
+pub(crate) struct Header {
     /// The packet's only frame is a loan, which the receiver may fetch ahead of its turn.
-    pub(super) is_loan: bool,
+    pub(crate) is_loan: bool,
     /// How many more of the receiver's packets the sender has finished with.
-    pub(super) credits: u8,
+    pub(crate) credits: u8,
 }
 
 impl Header {
     #[inline]
-    pub(super) fn encode(self) -> [u8; HEADER] {
+    pub(crate) fn encode(self) -> [u8; HEADER] {
         [VERSION, if self.is_loan { LOAN } else { 0 }, self.credits, 0, 0, 0, 0, 0]
     }
 
     #[inline]
-    pub(super) fn decode(packet: &[u8]) -> Result<Self, Violation> {
+    pub(crate) fn decode(packet: &[u8]) -> Result<Self, Violation> {
         match packet.first_chunk::<HEADER>() {
             Some(&[VERSION, flags, credits, ..]) if packet.len().is_multiple_of(8) => {
                 Ok(Self { is_loan: flags & LOAN != 0, credits })
@@ -44,7 +44,7 @@ impl Header {
 
 /// The frame at `at` in a packet, and its content.
 #[inline]
-pub(super) fn frame_at(
+pub(crate) fn frame_at(
     packet: &[u8],
     at: usize,
     small_message: usize,

@@ -376,6 +376,9 @@ fn explain(status: sys::ibv_wc_status::Type) -> CloseReason {
         code::IBV_WC_RNR_RETRY_EXC_ERR => {
             CloseReason::Protocol("the peer gave credit for a receive that it had not posted")
         }
+        code::IBV_WC_LOC_QP_OP_ERR => {
+            CloseReason::PeerLost("the device cannot send; its link may be down")
+        }
         code::IBV_WC_LOC_LEN_ERR => CloseReason::Protocol("a packet is longer than agreed"),
         _ => Error::Host(format!("the RDMA device failed a request with status {status}")).into(),
     }

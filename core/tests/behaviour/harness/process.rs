@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt::Display;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -153,15 +153,24 @@ impl Process {
         self.line.get_mut().write_all(format!("{what}\n").as_bytes()).unwrap();
     }
 
+    /// `None` once it has ended.
+    #[track_caller]
+    pub fn try_hear(&mut self) -> Option<String> {
+        let mut line = String::new();
+        match self.line.read_line(&mut line) {
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => None,
+            outcome => {
+                (outcome.unwrap() > 0 && line.ends_with('\n')).then(|| line.trim_end().to_owned())
+            }
+        }
+    }
+
     #[track_caller]
     pub fn hear(&mut self) -> String {
-        let mut line = String::new();
-        assert!(
-            self.line.read_line(&mut line).unwrap() > 0,
-            "the peer ended: {:?}",
-            self.child.as_mut().map(Child::wait)
-        );
-        line.trim_end().to_owned()
+        let Some(line) = self.try_hear() else {
+            panic!("the peer ended: {:?}", self.child.as_mut().map(Child::wait))
+        };
+        line
     }
 
     /// Waits for its script to end with every assertion met.
