@@ -81,10 +81,9 @@ fn forbid_calls(descriptors: &[u32], calls: &[libc::c_long]) {
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable).unwrap();
     rustix::thread::set_no_new_privs(true).unwrap();
     // SAFETY: the program is valid, and is read during the call only.
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) },
-        0
-    );
+    let status =
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
+    assert_eq!(status, 0);
 }
 
 fn descriptors_of(kind: &str) -> Vec<u32> {
@@ -200,7 +199,9 @@ fn the_guards_catch_an_allocation_and_a_system_call(_: &Net) {
             drop(std::hint::black_box(Box::new(0)));
             guard_data_path();
             drop(std::hint::black_box(Box::new(1)));
-            while !IS_OVER.load(SeqCst) {}
+            while !IS_OVER.load(SeqCst) {
+                std::hint::spin_loop();
+            }
             std::thread::yield_now();
         });
         eventually("the allocation is counted", || ALLOCATIONS.load(SeqCst) == 2);

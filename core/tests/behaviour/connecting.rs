@@ -290,7 +290,8 @@ fn row_25_a_listener_closes_in_a_storm_of_connects(net: &Net) {
             baseline.get_or_insert_with(|| resources(std::process::id()));
         }
         eventually("nothing has leaked", || {
-            (server.turn(), server.seen.clear());
+            server.turn();
+            server.seen.clear();
             resources(std::process::id()) <= baseline.unwrap()
         });
     });

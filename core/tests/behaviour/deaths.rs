@@ -54,7 +54,7 @@ fn row_1_a_killed_sender_leaves_no_partial_message(net: &Net) {
     for _ in 0..repeats(5, 200) {
         let (mut client, _, mut server) = net.pair("", |server| {
             let conn = server.admit();
-            (0..).for_each(|n| server.post(conn, &numbered(n)));
+            (0..usize::MAX).for_each(|n| server.post(conn, &numbered(n)));
         });
         let at_least = random.usize(1..400);
         client.until("some messages", |client| client.seen.len() >= at_least);

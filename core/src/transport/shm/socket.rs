@@ -27,7 +27,7 @@ pub(super) const FAREWELL: u8 = 5;
 /// A segment, a pool, an eventfd and a window.
 const MAX_FILES: usize = 4;
 const MAX_PACKET: usize = 256;
-const ANON_INODE_FS_MAGIC: i64 = 0x0904_1934;
+const ANON_INODE_FS_MAGIC: rustix::fs::FsWord = 0x0904_1934;
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 pub(super) fn create() -> rustix::io::Result<OwnedFd> {
@@ -122,7 +122,7 @@ impl Bells {
     pub(super) fn new(ours: Watched<OwnedFd>, theirs: OwnedFd) -> Result<Self, CloseReason> {
         // A pipe or a file in its place could block the worker or raise a signal.
         let anonymous =
-            rustix::fs::fstatfs(&theirs).is_ok_and(|fs| fs.f_type as i64 == ANON_INODE_FS_MAGIC);
+            rustix::fs::fstatfs(&theirs).is_ok_and(|fs| fs.f_type == ANON_INODE_FS_MAGIC);
         if !anonymous || rustix::io::ioctl_fionbio(&theirs, true).is_err() {
             return Err(CloseReason::Protocol("the peer's wake-up descriptor is no eventfd"));
         }

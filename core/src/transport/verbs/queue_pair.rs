@@ -24,7 +24,8 @@ const SIGNAL_EVERY: u64 = 16;
 /// Slots that transfers leave free, so that credit can always be returned.
 const CONTROL_SLOTS: u64 = 8;
 /// Tried in turn, since no attribute says what a card takes.
-const INLINE_SIZES: [u32; 3] = [128, 48, 0];
+const INLINE: u32 = 128;
+const LEAST_INLINE: u32 = 48;
 
 // A request's id is the connection's index, a number that tells this queue pair from the index's
 // earlier ones, a bit for receives, and a receive buffer's number or a request's sequence number.
@@ -120,9 +121,7 @@ impl QueuePair {
             id: id.clone(),
         };
         let created =
-            INLINE_SIZES.iter().fold(Err(std::io::ErrorKind::Other.into()), |outcome, inline| {
-                outcome.or_else(|_| pair.create(*inline))
-            });
+            pair.create(INLINE).or_else(|_| pair.create(LEAST_INLINE)).or_else(|_| pair.create(0));
         created.map_err(|cause| pinning_error("create a queue pair", depth * 256, cause))?;
         (0..receive_buffers).for_each(|buffer| pair.post_receive(buffer));
         match pair.failure {
@@ -207,10 +206,11 @@ impl QueuePair {
         let wr_id = self.owner | RECEIVE | buffer as u64;
         let mut request =
             sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: &raw mut entry, num_sge: 1 };
+        if self.failure.is_some() {
+            return;
+        }
         // SAFETY: the buffer is registered, outlives the queue pair, and is marked as the card's.
-        if self.failure.is_none()
-            && unsafe { sys::ibv_post_recv(self.qp, &raw mut request, &mut ptr::null_mut()) } != 0
-        {
+        if unsafe { sys::ibv_post_recv(self.qp, &raw mut request, &mut ptr::null_mut()) } != 0 {
             self.fail(CloseReason::PeerLost("the RDMA device refused a receive"));
         }
     }
