@@ -8,6 +8,7 @@ use sidelane_mempool::{Mapping, Pool};
 use super::bell::{Ringer, Sleeper};
 use super::loans::{Borrowings, Lent};
 use super::one_sided::{self, Import, Imports};
+use super::pace::Pace;
 use super::ring::{Reader, Writer};
 use super::segment::{Segment, published};
 use super::socket::{Bells, Socket};
@@ -34,6 +35,7 @@ pub(crate) struct Link {
     theirs: Segment,
     writer: Writer,
     reader: Reader,
+    pace: Pace,
     ringer: Ringer,
     small_message: usize,
     rest: Box<Rest>,
@@ -75,6 +77,7 @@ impl Link {
             reader: Reader::new(theirs.ring),
             ours: ours.segment,
             theirs: theirs.segment,
+            pace: Pace::default(),
             ringer: Ringer::default(),
             small_message,
             rest: Box::new(rest),
@@ -90,6 +93,7 @@ impl Link {
     #[inline(always)]
     pub(crate) fn commit(&mut self, frame: Frame) {
         self.writer.commit(&self.ours, frame);
+        self.ours.prefetch_for_writing(self.writer.offset_ahead());
         self.wake_peer();
     }
 
@@ -144,7 +148,11 @@ impl Link {
 
     #[inline(always)]
     pub(crate) fn peek(&mut self) -> Result<Option<Incoming<'_>>, Violation> {
+        if self.pace.is_resting() {
+            return Ok(None);
+        }
         let Some((frame, offset)) = self.reader.peek(&self.theirs, self.small_message)? else {
+            self.pace.ran_dry(self.reader.position(), self.writer.position());
             return Ok(None);
         };
         let content = published(&self.theirs.0, offset, frame.content_len());

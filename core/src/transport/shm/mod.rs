@@ -14,6 +14,7 @@ mod loans;
 #[cfg(test)]
 mod model;
 mod one_sided;
+mod pace;
 mod rendezvous;
 mod ring;
 mod segment;

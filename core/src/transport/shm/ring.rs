@@ -18,6 +18,9 @@ use crate::transport::frame::{Frame, WORD};
 /// a commit may have to clear.
 const RESERVE: u64 = 2 * LINE as u64;
 
+/// How far ahead the writer takes lines back from the reader.
+const LOOK_AHEAD: u64 = 16 * LINE as u64;
+
 #[inline(always)]
 fn is_frame_at(word: u64, position: u64) -> bool {
     (word as u32 ^ position as u32).wrapping_sub(1) < LINE as u32 - 1
@@ -93,6 +96,17 @@ impl Writer {
         self.position = next;
     }
 
+    #[inline(always)]
+    pub(super) fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// A line that will be written soon, and that the reader has finished with.
+    #[inline(always)]
+    pub(super) fn offset_ahead(&self) -> usize {
+        self.offset((self.position + LOOK_AHEAD).min(self.limit))
+    }
+
     pub(super) fn check(&self) -> Result<(), Violation> {
         if self.bad_credit { Err("the peer read further than was written") } else { Ok(()) }
     }
@@ -118,6 +132,11 @@ impl Reader {
     #[inline(always)]
     fn offset(&self) -> usize {
         RING + (self.position & self.mask) as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn position(&self) -> u64 {
+        self.position
     }
 
     #[inline(always)]

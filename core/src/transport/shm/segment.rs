@@ -25,6 +25,17 @@ impl Segment {
         unsafe { AtomicU64::from_ptr(self.0.as_ptr().add(offset).cast()) }
     }
 
+    /// Begins to take a cache line from the peer, so that a later store need not wait for it.
+    #[inline(always)]
+    pub(super) fn prefetch_for_writing(&self, offset: usize) {
+        let _line = self.0.as_ptr().wrapping_add(offset);
+        // SAFETY: a prefetch changes nothing and never faults, and every x86-64 CPU takes this one.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     /// Room for content in our own segment, which the peer does not read until it is committed.
     #[inline(always)]
     pub(super) fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
