@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::BitOr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use sidelane_mempool::{Access, Region, RegionOptions};
@@ -87,6 +87,8 @@ struct Inner {
     atomics: AtomicU64,
     /// The endpoint through which peers can change it.
     grantor: AtomicU64,
+    /// A same-host client was given it in a handshake that failed, and so cannot be asked about it.
+    is_exposed: AtomicBool,
 }
 
 impl Window {
@@ -114,6 +116,7 @@ impl Window {
             pages_id: next_serial().into(),
             atomics: UNCLAIMED.into(),
             grantor: UNCLAIMED.into(),
+            is_exposed: false.into(),
         })))
     }
 
@@ -231,9 +234,19 @@ impl Window {
         Error::Denied("the window is being revoked; wait for its Revoked event")
     }
 
+    pub(crate) fn note_exposure(&self) {
+        self.0.is_exposed.store(self.rights().can_change(), Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.0.is_exposed.load(Ordering::SeqCst)
+    }
+
     pub(crate) fn move_to_fresh_pages(&self) -> Result<()> {
         self.0.pages_id.store(next_serial(), Ordering::SeqCst);
-        Ok(self.0.region.move_to_fresh_pages()?)
+        self.0.region.move_to_fresh_pages()?;
+        self.0.is_exposed.store(false, Ordering::SeqCst);
+        Ok(())
     }
 
     pub(crate) fn pages_id(&self) -> u64 {

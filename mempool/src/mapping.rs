@@ -15,6 +15,7 @@ use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
 use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::Error;
+use crate::region::check_available;
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Linux 6.1's `MADV_COLLAPSE`, which not every C library names yet.
@@ -54,10 +55,13 @@ impl Mapping {
         if !fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
             return Err(Error::Unsealed);
         }
-        let len = usize::try_from(fstat(file)?.st_size).unwrap_or(0);
+        let stat = fstat(file)?;
+        let len = usize::try_from(stat.st_size).unwrap_or(0);
         if len == 0 {
             return Err(Error::Unsealed);
         }
+        // Faulting in a sparse file would allocate its holes.
+        check_available(len.saturating_sub(stat.st_blocks as usize * 512))?;
         let mapping = Self::new(file, len, access)?;
         mapping.fault_in()?;
         Ok(mapping)

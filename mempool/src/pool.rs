@@ -50,6 +50,8 @@ pub struct Pool {
     allocator: Allocator,
     shared: Arc<Shared>,
     starved: bool,
+    /// A recovery that a further failed allocation would otherwise hide.
+    recovered: bool,
 }
 
 impl Pool {
@@ -78,7 +80,7 @@ impl Pool {
             awaited: AtomicBool::new(false),
             waker,
         });
-        Ok(Self { allocator, shared, starved: false })
+        Ok(Self { allocator, shared, starved: false, recovered: false })
     }
 
     /// A buffer of `len` bytes, aligned to 64, or `None` if there is no room now. It holds
@@ -94,6 +96,7 @@ impl Pool {
         self.collect(usize::MAX);
         let found = self.allocator.allocate(len);
         if found.is_none() {
+            self.recovered = self.take_recovery();
             self.starved = true;
             self.shared.awaited.store(true, Ordering::SeqCst);
             if !self.shared.returned.is_empty() {
@@ -119,7 +122,7 @@ impl Pool {
     pub fn take_recovery(&mut self) -> bool {
         let recovered = self.starved && !self.shared.awaited.load(Ordering::SeqCst);
         self.starved &= !recovered;
-        recovered
+        std::mem::take(&mut self.recovered) || recovered
     }
 
     /// The bytes that are not in any buffer.

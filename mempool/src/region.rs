@@ -235,7 +235,7 @@ fn seal(file: &OwnedFd, peers: Access) -> io::Result<()> {
 }
 
 /// Faulting in more than the host has would summon the OOM killer instead of failing.
-fn check_available(len: usize) -> Result<(), Error> {
+pub(crate) fn check_available(len: usize) -> Result<(), Error> {
     if len < HUGE_PAGE {
         return Ok(());
     }

@@ -76,6 +76,7 @@ fn the_first_return_after_a_refusal_wakes_once() {
     assert!(pool.alloc(1).is_none() && !pool.take_recovery());
     drop(halves);
     assert_eq!(wakes.0.load(Ordering::Relaxed), 1);
+    assert!(pool.alloc(3 * MIB).is_none(), "a further refusal must not hide the recovery");
     assert!(pool.take_recovery() && !pool.take_recovery());
 }
 
@@ -90,10 +91,13 @@ fn a_pools_descriptor_cannot_be_written_even_when_reopened() {
 }
 
 #[test]
-fn a_file_that_could_shrink_is_not_mapped() {
-    let file = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+fn a_file_that_could_shrink_or_is_vast_and_sparse_is_not_mapped() {
+    let file = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap();
     rustix::fs::ftruncate(&file, 4096).unwrap();
     assert!(matches!(Mapping::open(file.as_fd(), Access::Read), Err(Error::Unsealed)));
+    rustix::fs::ftruncate(&file, 1 << 45).unwrap();
+    rustix::fs::fcntl_add_seals(&file, rustix::fs::SealFlags::SHRINK).unwrap();
+    assert!(matches!(Mapping::open(file.as_fd(), Access::Read), Err(Error::TooLarge { .. })));
 }
 
 #[test]

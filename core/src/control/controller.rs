@@ -125,10 +125,10 @@ impl Controller {
             Command::Cancel(serial) => self.cancel(serial, CloseReason::Local),
             Command::Grant { serial, window, key } => self.grant(serial, &window, key),
             Command::Withdraw { port, window } => {
-                let exposed = self.withdraw_from_hellos(&port, &window);
+                self.withdraw_from_hellos(&port, &window);
                 #[cfg(verbs)]
                 self.verbs.deregister(&port, &window);
-                port.notify(Notice::Withdrawn { window, exposed });
+                port.notify(Notice::Withdrawn(window));
             }
             Command::MoveWindow { port, window } => {
                 let result = window.move_to_fresh_pages();

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::controller::Controller;
-use super::port::Tally;
-use super::{Port, next_serial};
+use super::{Port, Tally, next_serial};
 use crate::config::Settings;
 use crate::connect::Place;
 use crate::connect::matcher::Pattern;

@@ -100,11 +100,7 @@ pub(crate) enum Notice {
     /// The same-host peer is gone, and holds nothing of ours.
     Released(ConnId),
     Import(ConnId, shm::Import),
-    /// `exposed` says that a same-host peer was given the window and cannot be asked about it.
-    Withdrawn {
-        window: Window,
-        exposed: bool,
-    },
+    Withdrawn(Window),
     Moved {
         window: Window,
         result: Result<()>,

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 pub(crate) use dial::Plan;
 pub(crate) use listen::{Listen, locate};
 pub(crate) use messages::{Command, Commands, Established, Notice};
-pub(crate) use port::{Port, Ticket};
+pub(crate) use port::{Port, Tally, Ticket};
 pub(crate) use watched::{WAIT_BATCH, Watched, new_epoll, wait};
 
 use crate::{Error, Result};

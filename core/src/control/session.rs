@@ -56,7 +56,17 @@ impl Controller {
 
     pub(super) fn remove(&mut self, serial: u64) -> Option<Session> {
         self.set_deadline(serial, None);
-        self.sessions.remove(&serial)
+        let session = self.sessions.remove(&serial)?;
+        if let Session {
+            stage: Stage::Accepting { .. },
+            carrier: Some(Carrier::Shm(_)),
+            offer: Some(offer),
+            ..
+        } = &session
+        {
+            offer.hello.window.iter().for_each(Window::note_exposure);
+        }
+        Some(session)
     }
 
     pub(super) fn sessions_of(&self, port: &Port) -> Vec<u64> {
@@ -181,27 +191,24 @@ impl Controller {
         }
     }
 
-    /// Takes a window out of hellos yet to be sent, and ends handshakes that it is part of. Says
-    /// whether a same-host client may have been given it.
-    pub(super) fn withdraw_from_hellos(&mut self, port: &Port, window: &Window) -> bool {
-        let mut exposed = false;
+    /// Takes a window out of clients' hellos, and ends the accepts that it is part of.
+    pub(super) fn withdraw_from_hellos(&mut self, port: &Port, window: &Window) {
         for serial in self.sessions_of(port) {
             let Some(Session { stage, carrier, offer: Some(offer), .. }) =
                 self.sessions.get_mut(&serial)
             else {
                 continue;
             };
-            if offer.hello.window.take_if(|offered| offered == window).is_some()
-                && let Some(carrier) = carrier
-            {
-                exposed |= carrier.as_shm().is_some() && matches!(stage, Stage::Accepting { .. });
-                if let Stage::Dialing(_) = stage {
-                    self.begin_attempt(serial);
-                } else {
-                    self.cancel(serial, Error::Revoked.into());
+            match stage {
+                _ if offer.hello.window.as_ref() != Some(window) => {}
+                Stage::Dialing(_) => {
+                    offer.hello.window = None;
+                    if carrier.is_some() {
+                        self.begin_attempt(serial);
+                    }
                 }
+                _ => self.cancel(serial, Error::Revoked.into()),
             }
         }
-        exposed
     }
 }

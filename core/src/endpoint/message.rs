@@ -24,19 +24,37 @@ const LEAST_CHARGE: usize = 1 << 10;
 ///
 /// It lasts until the handler returns. [`Endpoint::keep`] makes it last longer.
 pub struct Message<'a> {
-    pub(super) conn: ConnId,
-    pub(super) header: &'a [u8],
-    pub(super) body: &'a [u8],
-    /// A large message's hold on its memory. If it is still there afterwards, it is let go.
-    pub(super) lease: Option<&'a mut Option<Lease>>,
+    conn: ConnId,
+    header: &'a [u8],
+    /// Not a reference, because once kept and dropped it can be reused before the handler ends.
+    body: NonNull<[u8]>,
+    /// Present for a large message, and holding its buffer if it was fetched.
+    fetched: Option<&'a mut Option<Buf>>,
 }
 
-pub(super) enum Lease {
-    Mapped(u8),
-    Fetched(Buf),
-}
+// SAFETY: the body is only read, as a shared slice would be.
+unsafe impl Send for Message<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Message<'_> {}
 
-impl Message<'_> {
+impl<'a> Message<'a> {
+    #[inline(always)]
+    pub(super) fn small(conn: ConnId, header: &'a [u8], body: &'a [u8]) -> Self {
+        Self { conn, header, body: body.into(), fetched: None }
+    }
+
+    /// # Safety
+    ///
+    /// `body` must stay valid and unchanged for as long as the message exists.
+    pub(super) unsafe fn large(
+        conn: ConnId,
+        header: &'a [u8],
+        body: NonNull<[u8]>,
+        fetched: &'a mut Option<Buf>,
+    ) -> Self {
+        Self { conn, header, body, fetched: Some(fetched) }
+    }
+
     /// The connection that it came on.
     #[inline]
     pub fn conn(&self) -> ConnId {
@@ -55,7 +73,8 @@ impl Deref for Message<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        self.body
+        // SAFETY: each constructor has it valid for as long as the message exists.
+        unsafe { self.body.as_ref() }
     }
 }
 
@@ -131,20 +150,18 @@ impl Endpoint {
     /// # Panics
     ///
     /// If another endpoint delivered the message.
-    pub fn keep(&mut self, message: Message<'_>) -> KeptMessage {
+    pub fn keep(&mut self, mut message: Message<'_>) -> KeptMessage {
         let index =
             self.find(message.conn).expect("a message is kept by the endpoint that delivered it");
         let conn = &mut self.conns[index];
-        let (body, debt) = match message.lease.and_then(Option::take) {
-            Some(Lease::Mapped(number)) => {
-                let link =
-                    conn.link.as_mut().and_then(|link| link.as_shm()).expect("it lent the message");
-                (
-                    Body::Mapped { bytes: message.body.into(), _anchor: link.anchor() },
-                    Debt::Loan(number),
-                )
+        let (body, debt) = match message.fetched.take().map(Option::take) {
+            Some(None) => {
+                let link = conn.link.as_mut().and_then(|link| link.as_shm());
+                let (link, (_, number)) =
+                    link.zip(self.delivered_loan.take()).expect("it is on loan");
+                (Body::Mapped { bytes: message.body, _anchor: link.anchor() }, Debt::Loan(number))
             }
-            Some(Lease::Fetched(buf)) => {
+            Some(Some(buf)) => {
                 let len = buf.len();
                 conn.held_large += len;
                 (Body::Pooled(buf), Debt::Large(len))
@@ -153,7 +170,7 @@ impl Endpoint {
                 let copy = self.pool.alloc(message.body.len()).or_else(|| self.spare.take());
                 let mut copy = copy.expect("a message is delivered only while there is a spare");
                 copy.truncate(message.body.len());
-                copy.copy_from_slice(message.body);
+                copy.copy_from_slice(&message);
                 let charge = copy.len().max(LEAST_CHARGE);
                 conn.held_small += charge;
                 (Body::Pooled(copy), Debt::Small(charge))

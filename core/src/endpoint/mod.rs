@@ -68,6 +68,8 @@ pub struct Endpoint {
     spare: Option<Buf>,
     loan_limit: usize,
     awaits_pool: bool,
+    /// The connection and the number of the same-host loan that a handler is looking at.
+    delivered_loan: Option<(usize, u8)>,
     releases: Arc<Releases>,
 
     /// Slots that can be used again, and those that can once their last event is out.
@@ -76,6 +78,7 @@ pub struct Endpoint {
     /// The connections whose peers would not wake us.
     unarmed: Vec<usize>,
     has_wakeups: bool,
+    alarm: Arc<sleep::Alarm>,
     last_tick: u64,
     revocations: Vec<windows::Revocation>,
     drain: Option<deadlines::Drain>,
@@ -122,7 +125,9 @@ impl Endpoint {
             pool,
             loan_limit: settings.loan_limit(),
             awaits_pool: false,
+            delivered_loan: None,
             releases: Arc::new(Releases::new(doorbell.clone(), 2 * settings.connections)),
+            alarm: Arc::new(sleep::Alarm::new(doorbell.clone())),
             doorbell,
             free: Vec::new(),
             vacated: Vec::new(),
@@ -181,7 +186,7 @@ impl Endpoint {
 
     /// Ends a [`wait`](Self::wait), or the next one, from any thread.
     pub fn waker(&self) -> Waker {
-        self.doorbell.clone().into()
+        self.alarm.clone().into()
     }
 
     pub(crate) fn port(&self) -> &Arc<Port> {

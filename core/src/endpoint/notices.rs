@@ -81,7 +81,7 @@ impl Endpoint {
                 };
                 unused.into_iter().for_each(|import| self.command(Command::Unmap(import)));
             }
-            Notice::Withdrawn { window, exposed } => self.on_withdrawn(&window, exposed),
+            Notice::Withdrawn(window) => self.on_withdrawn(&window),
             Notice::Moved { window, result } => self.end_revocation(window, result),
             #[cfg(verbs)]
             Notice::Lane(lane) => self.lanes.push(lane.into()),

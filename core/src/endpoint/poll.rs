@@ -15,6 +15,7 @@ const SWEEP: usize = 8;
 struct Polling<'a> {
     endpoint: &'a mut Endpoint,
     serial: u64,
+    is_complete: bool,
 }
 
 impl Drop for Polling<'_> {
@@ -22,6 +23,9 @@ impl Drop for Polling<'_> {
     fn drop(&mut self) {
         if self.endpoint.serial == self.serial {
             self.endpoint.is_polling = false;
+            if !self.is_complete {
+                self.endpoint.mend_after_panic();
+            }
         }
     }
 }
@@ -37,8 +41,20 @@ impl Endpoint {
     pub fn poll(&mut self, mut handler: impl FnMut(&mut Endpoint, Event<'_>)) -> usize {
         assert!(!self.is_polling, "an endpoint cannot be polled from its own handler");
         self.is_polling = true;
-        let polling = Polling { serial: self.serial, endpoint: self };
-        polling.endpoint.turn(&mut handler)
+        let mut polling = Polling { serial: self.serial, endpoint: self, is_complete: false };
+        let work = polling.endpoint.turn(&mut handler);
+        polling.is_complete = true;
+        work
+    }
+
+    /// Does what a handler's panic cut short, so that an endpoint that outlives it works on.
+    #[cold]
+    fn mend_after_panic(&mut self) {
+        self.give_back_delivered_loan();
+        for index in self.hot.clone() {
+            self.conns[index].link.iter_mut().for_each(Link::end_batch);
+            self.nudge(index);
+        }
     }
 
     #[inline(always)]

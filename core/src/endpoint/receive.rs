@@ -5,8 +5,9 @@
 //! be entered twice; and an endpoint that is dropped during its own poll leaks its links.
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
+
 use super::connection::Conn;
-use super::message::Lease;
 use super::{Endpoint, Event, Message};
 use crate::transport::frame::{self, Grant, Incoming, Loan};
 use crate::transport::{Borrowed, Link, Violation};
@@ -19,7 +20,7 @@ type Handler<'a> = dyn FnMut(&mut Endpoint, Event<'_>) + 'a;
 
 /// # Safety
 ///
-/// `bytes` must be a link's memory or a lease's, and the result must not outlive the handler's call.
+/// `bytes` must be a link's memory, and the result must not outlive the handler's call.
 #[inline(always)]
 unsafe fn detach<'a>(bytes: &[u8]) -> &'a [u8] {
     // SAFETY: see the invariant.
@@ -73,12 +74,7 @@ impl Endpoint {
                 && self.spare.is_some()
             {
                 link.consume();
-                let message = Message {
-                    conn: conn.id,
-                    header: incoming.header,
-                    body: incoming.body,
-                    lease: None,
-                };
+                let message = Message::small(conn.id, incoming.header, incoming.body);
                 self.emit(handler, Event::Message(message));
             } else if !self.deliver_other(index, incoming, handler) {
                 break;
@@ -128,12 +124,7 @@ impl Endpoint {
         let can_keep = is_within_share && self.spare.is_some();
         if can_keep {
             conn.link.iter_mut().for_each(Link::consume);
-            let message = Message {
-                conn: conn.id,
-                header: incoming.header,
-                body: incoming.body,
-                lease: None,
-            };
+            let message = Message::small(conn.id, incoming.header, incoming.body);
             self.emit(handler, Event::Message(message));
         }
         can_keep
@@ -147,27 +138,31 @@ impl Endpoint {
     ) -> Result<bool, Violation> {
         let conn = &mut self.conns[index];
         let Some(link) = &mut conn.link else { return Ok(false) };
-        // SAFETY: a mapped loan is given back, and a fetched buffer dropped, only after the handler
-        // has returned or has given up the message to `keep`.
-        let (body, mut lease) = unsafe {
-            match link.borrow(Loan::decode(incoming.body, conn.terms.max_receive)?)? {
-                Some(Borrowed::Mapped(bytes, number)) => {
-                    (detach(bytes), Some(Lease::Mapped(number)))
-                }
-                Some(Borrowed::Fetched(buf)) => (detach(&buf), Some(Lease::Fetched(buf))),
-                None => return Ok(conn.wait_for_rest()),
+        let mut fetched = None;
+        let body = match link.borrow(Loan::decode(incoming.body, conn.terms.max_receive)?)? {
+            Some(Borrowed::Mapped(bytes, number)) => {
+                self.delivered_loan = Some((index, number));
+                NonNull::from(bytes)
             }
+            Some(Borrowed::Fetched(buf)) => NonNull::from(&**fetched.insert(buf)),
+            None => return Ok(conn.wait_for_rest()),
         };
         link.consume();
-        let message =
-            Message { conn: conn.id, header: incoming.header, body, lease: Some(&mut lease) };
+        // SAFETY: the loan is given back, or the buffer dropped, only once the handler has ended or
+        // has given the message up to `keep`.
+        let message = unsafe { Message::large(conn.id, incoming.header, body, &mut fetched) };
         self.emit(handler, Event::Message(message));
-        if let (Some(Lease::Mapped(number)), Some(link)) =
-            (lease, self.conns[index].link.as_mut().and_then(Link::as_shm))
+        self.give_back_delivered_loan();
+        Ok(true)
+    }
+
+    /// Unless its message was kept.
+    pub(super) fn give_back_delivered_loan(&mut self) {
+        if let Some((index, number)) = self.delivered_loan.take()
+            && let Some(link) = self.conns[index].link.as_mut().and_then(Link::as_shm)
         {
             link.give_back(usize::from(number / 64), 1 << (number % 64));
         }
-        Ok(true)
     }
 
     fn deliver_control(

@@ -4,8 +4,12 @@
 //! connections that were used since the last one, not for all of them.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{Ordering, fence};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::task::Wake;
 use std::time::Duration;
+
+use sidelane_polling::Doorbell;
 
 use super::Endpoint;
 use crate::control;
@@ -13,6 +17,29 @@ use crate::transport::Link;
 
 /// Thousands of times longer than a store takes to leave a core.
 const STORE_GRACE: Duration = Duration::from_millis(1);
+
+/// The application's waker. A poll answers the doorbell, so this keeps a wake for the next sleep.
+pub(super) struct Alarm {
+    is_raised: AtomicBool,
+    doorbell: Arc<Doorbell>,
+}
+
+impl Alarm {
+    pub(super) fn new(doorbell: Arc<Doorbell>) -> Self {
+        Self { is_raised: false.into(), doorbell }
+    }
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.is_raised.store(true, Ordering::Release);
+        self.doorbell.ring();
+    }
+}
 
 impl Endpoint {
     /// Flushes, and sleeps until there may be something to [`poll`](Self::poll) for, a
@@ -31,6 +58,9 @@ impl Endpoint {
     #[must_use = "sleeping after `false` could last for ever"]
     pub fn prepare_sleep(&mut self) -> bool {
         self.flush();
+        if self.alarm.is_raised.swap(false, Ordering::Acquire) {
+            return false;
+        }
         #[cfg(verbs)]
         self.arm_lanes();
         self.port.may_sleep.store(true, Ordering::Relaxed);

@@ -216,7 +216,7 @@ impl Endpoint {
         ended
     }
 
-    pub(super) fn on_withdrawn(&mut self, window: &Window, exposed: bool) {
+    pub(super) fn on_withdrawn(&mut self, window: &Window) {
         // Connections may have been established with it meanwhile.
         let late = self.withdraw(window);
         let Some(revocation) =
@@ -224,7 +224,7 @@ impl Endpoint {
         else {
             return;
         };
-        if exposed && window.rights().can_change() {
+        if window.is_exposed() {
             return self
                 .command(Command::MoveWindow { port: self.port.clone(), window: window.clone() });
         }

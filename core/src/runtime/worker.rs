@@ -47,7 +47,7 @@ impl<H: Handler<M>, M> Worker<H, M> {
             Endpoint::with_doorbell(placement.settings.clone(), seat.doorbell.clone())?;
         crew.ports[seat.index].get_or_init(|| endpoint.port().clone());
         let report = report(placement, &seat, &endpoint);
-        let (mailbox, inbox) = mailbox(placement.settings.mailbox, endpoint.waker());
+        let (mailbox, inbox) = mailbox(placement.settings.mailbox, seat.doorbell.into());
         let mut local = Local {
             index: seat.index,
             timers: Timers::default(),

@@ -208,20 +208,15 @@ fn an_unanswered_request_times_out(net: &Net) {
 }
 
 fn either_side_can_give_up_while_connecting(net: &Net) {
-    let (mut server, mut client) = (Node::new("timeouts.connect=2s"), Node::new(""));
+    let (mut server, mut client) = (Node::new(""), Node::new(""));
     let address = server.listen(net.address()).unwrap().address().clone();
     let conn = client.connect(&address).unwrap();
     let request = server.request();
     client.close(conn);
     assert_eq!(client.closed(conn), CloseReason::Local);
     let accepted = server.accept(request).unwrap();
-    // Soft-RoCE's CM does not pass on that a client gave up, so there the deadline ends it.
     let reason = server.closed(accepted);
-    assert!(
-        matches!(reason, CloseReason::PeerLost(_))
-            || (!net.is_shm() && matches!(reason, CloseReason::TimedOut(_))),
-        "{reason}"
-    );
+    assert!(matches!(reason, CloseReason::PeerLost(_)), "{reason}");
 
     let conn = client.connect(&address).unwrap();
     let request = server.request();

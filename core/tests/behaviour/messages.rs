@@ -20,6 +20,7 @@ tests! {
         a_message_can_be_kept_when_the_pool_is_empty,
         quiet_connections_among_many_are_still_heard,
         a_handler_cannot_pull_its_message_away,
+        an_endpoint_works_on_after_its_handler_panics,
         row_14_a_kept_message_outlives_its_sender_and_its_endpoint,
         row_20_floods_both_ways_at_the_smallest_window,
         row_21_a_receiver_that_keeps_everything_holds_the_sender_back,
@@ -28,7 +29,8 @@ tests! {
         a_closed_connections_loans_are_not_reused_while_the_peer_holds_them,
         old_contents_of_the_ring_never_pass_for_a_frame;
     RDMA: one_endpoint_serves_both_transports,
-        a_connection_can_refuse_to_be_read_from;
+        a_connection_can_refuse_to_be_read_from,
+        a_pool_that_is_too_full_closes_a_connection_only_if_nothing_moves;
 }
 
 fn every_size_arrives_whole(net: &Net) {
@@ -252,6 +254,39 @@ fn a_handler_cannot_pull_its_message_away(net: &Net) {
         assert!(outcome_of(|endpoint| *endpoint = Endpoint::new(&config("")).unwrap()));
     })
     .finish();
+}
+
+fn an_endpoint_works_on_after_its_handler_panics(net: &Net) {
+    let (mut client, conn, _server) =
+        net.pair("connection.ring=8KiB connection.loan_bytes=0", |server| {
+            server.admit();
+            loop {
+                server.wait(None);
+                let _ = catch_unwind(AssertUnwindSafe(|| {
+                    server.poll(|_, _| std::panic::resume_unwind(Box::new(())))
+                }));
+            }
+        });
+    let free = client.pool_free();
+    (0..100).for_each(|n| client.post(conn, &vec![0; [2000, 2000, 2000, 9000][n % 4]]));
+    client.until("every loan is back", |client| client.pool_free() == free);
+}
+
+fn a_pool_that_is_too_full_closes_a_connection_only_if_nothing_moves(net: &Net) {
+    let (mut client, conn, _server) =
+        net.pair("connection.loan_bytes=8MiB timeouts.operation=1s", |server| {
+            let conn = server.admit();
+            while server.insist(|server| server.send(conn, &[0; 100 * KIB])).is_ok() {}
+        });
+    // Room for one message, so the next always waits for the one that is kept.
+    let len = client.pool_free() - 150 * KIB;
+    let _hog = client.alloc(len).unwrap();
+    client.keeps = true;
+    for _ in 0..10 {
+        let _kept = wait_for!(client, Seen::Kept(message) => message);
+        client.linger(Duration::from_millis(200));
+    }
+    assert!(client.closed(conn).to_string().contains("raise pool.size"));
 }
 
 fn row_14_a_kept_message_outlives_its_sender_and_its_endpoint(net: &Net) {

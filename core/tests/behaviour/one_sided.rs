@@ -18,7 +18,8 @@ tests! {
         row_11_bounds_and_rights_are_checked,
         row_11_a_window_stands_still_once_revoked_under_a_writer,
         row_26_a_ping_goes_on_beside_20_000_scattered_writes;
-    SHM: row_11_a_writer_stopped_in_mid_write_is_left_behind;
+    SHM: row_11_a_writer_stopped_in_mid_write_is_left_behind,
+        row_11_a_client_whose_accept_was_given_up_is_left_behind;
     RDMA: a_window_takes_atomics_from_a_card_or_from_cpus;
 }
 
@@ -326,6 +327,20 @@ fn row_11_a_window_stands_still_once_revoked_under_a_writer(net: &Net) {
 
 fn row_11_a_writer_stopped_in_mid_write_is_left_behind(net: &Net) {
     eventually("a stop lands inside a write", || revoke_under_a_writer(net, 8 * MIB, true));
+}
+
+fn row_11_a_client_whose_accept_was_given_up_is_left_behind(net: &Net) {
+    let (mut server, window) = (Node::new(""), Window::new(8, Rights::WRITE).unwrap());
+    let address = server.listen(net.address()).unwrap().address().to_string();
+    let client = Process::client(&address, "", |client| _ = client.dial(&client.address.clone()));
+    let (request, first_pages) = (server.request(), window_mapping());
+    client.freeze();
+    let conn = server.accept_with(request, &Hello::new().window(&window)).unwrap();
+    server.abort(conn);
+    server.closed(conn);
+    server.revoke(&window).unwrap();
+    wait_for!(server, Seen::Revoked(result) => result).unwrap();
+    assert_ne!(window_mapping(), first_pages);
 }
 
 fn row_26_a_ping_goes_on_beside_20_000_scattered_writes(net: &Net) {

@@ -103,7 +103,10 @@ fn expect_losses(mut client: Node, [idle, busy]: [ConnId; 2]) {
 
 fn row_7_a_link_that_goes_down_closes_idle_and_busy_connections(_: &Net) {
     let (_server, client, conns) = connect("");
-    let down = Fault::new("ip link set rdma0 down", "ip link set rdma0 up");
+    // Soft-RoCE takes no new connections after it has tried to send on a link that was down.
+    let mend =
+        "ip link set rdma0 up; rdma link delete rxe0; rdma link add rxe0 type rxe netdev rdma0";
+    let down = Fault::new("ip link set rdma0 down", mend);
     expect_losses(client, conns);
     drop(down);
 

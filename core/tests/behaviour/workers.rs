@@ -219,6 +219,8 @@ fn the_descriptor_works_in_the_callers_own_loop(net: &Net) {
     let waker = client.waker();
     std::thread::spawn(move || waker.wake()).join().unwrap();
     assert!(is_readable(&client, Duration::ZERO));
+    client.turn();
+    assert!(!client.prepare_sleep(), "a poll in between must not use the wake up");
 }
 
 fn mail_timers_and_descriptors_wake_a_sleeping_worker(_: &Net) {

@@ -22,11 +22,14 @@ use super::socket::{self, ACCEPT, Bells, CONFIRM, FAREWELL, REFUSE, Received, So
 use super::{Import, Link, admits, credentials, one_sided};
 use crate::connect::greeting::{Greeting, VERSION, little_endian};
 use crate::connect::refusal::Refusal;
-use crate::control::Watched;
+use crate::control::{Tally, Watched};
 use crate::transport::frame::Grant;
 use crate::transport::{self, Offer, Step, Terms};
 use crate::window::{CPU_ATOMICS, WindowKey};
 use crate::{CloseReason, Credentials, Error, Policy, Rights, Window};
+
+/// Windows mapped for one connection, including those that its endpoint has yet to hear of.
+const MAX_IMPORTS: usize = 4096;
 
 /// The pools of peers, each mapped once however many connections use it.
 #[derive(Default)]
@@ -63,12 +66,15 @@ enum State {
     AwaitingConfirm(Box<Prepared>),
     /// The request is being decided, or the connection is open.
     Settled,
+    /// It has been reported as failed, and only its hang-up is still of interest.
+    Failed,
 }
 
 pub(crate) struct Channel {
     socket: Watched<Socket>,
     credentials: Credentials,
     state: State,
+    imports: Tally,
 }
 
 impl Channel {
@@ -81,7 +87,7 @@ impl Channel {
         let credentials = credentials.map_err(|cause| Error::os("identify the peer", cause))?;
         let socket = Watched::new(epoll, Arc::new(socket), token, EventFlags::IN);
         let socket = socket.map_err(|cause| Error::os("watch a socket", cause))?;
-        Ok(Self { socket, credentials, state: State::AwaitingHello })
+        Ok(Self { socket, credentials, state: State::AwaitingHello, imports: Tally::default() })
     }
 
     pub(crate) fn dial(
@@ -165,7 +171,9 @@ impl Channel {
 
     /// Reads one packet. `offer` is missing until a request is accepted.
     pub(crate) fn on_readable(&mut self, host: &mut Host, offer: Option<&Offer>) -> Option<Step> {
+        let has_failed = matches!(self.state, State::Failed);
         let step = self.socket.receive().and_then(|received| match received {
+            Received::Packet(..) if has_failed => Ok(None),
             Received::Packet(bytes, files) => self.on_packet(host, offer, bytes, files).map(Some),
             Received::Nothing => Ok(None),
             Received::HangUp => {
@@ -173,7 +181,10 @@ impl Channel {
                 Ok(Some(Step::Released))
             }
         });
-        step.unwrap_or_else(|reason| Some(Step::Failed(reason)))
+        step.unwrap_or_else(|reason| {
+            self.state = State::Failed;
+            (!has_failed).then_some(Step::Failed(reason))
+        })
     }
 
     fn on_packet(
@@ -201,13 +212,16 @@ impl Channel {
                 self.join(host, offer, *prepared, files)
             }
             (State::Settled, &[WINDOW, slot, rights, a, b, c, d], Some(_))
-                if usize::from(slot) < WindowKey::SLOTS && files.len() == 1 =>
+                if usize::from(slot) < WindowKey::SLOTS
+                    && files.len() == 1
+                    && self.imports.count() < MAX_IMPORTS =>
             {
                 let mapping = map(&files[0], Rights::from_bits(rights).access())?;
                 Ok(Step::Import(Import {
                     slot,
                     shipped: little_endian(&[a, b, c, d]) as u32,
                     mapping,
+                    _counted: self.imports.ticket(),
                 }))
             }
             (_, [FAREWELL], _) => Err(CloseReason::PeerLost("it aborted the connection")),
@@ -266,7 +280,12 @@ impl Channel {
             Link::new(half, Half { segment, ring }, bells, anchor, terms.small_message, operations);
         if let Some(key) = theirs.window {
             let mapping = map(&next()?, key.rights.access())?;
-            link.import(Import { slot: key.slot, shipped: key.generation, mapping });
+            link.import(Import {
+                slot: key.slot,
+                shipped: key.generation,
+                mapping,
+                _counted: self.imports.ticket(),
+            });
             link.has_imported(&Grant { key, shipped: key.generation })
                 .map_err(CloseReason::Protocol)?;
         }

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use sidelane_mempool::{Access, Mapping};
 
 use super::layout::{CHANGING, GRANTED, Words};
+use crate::control::Ticket;
 use crate::transport::frame::Grant;
 use crate::transport::{Action, Operation, Violation};
 use crate::window::{WindowKey, compare_swap};
@@ -19,6 +20,7 @@ pub(crate) struct Import {
     pub(super) slot: u8,
     pub(super) shipped: u32,
     pub(super) mapping: Mapping,
+    pub(super) _counted: Ticket,
 }
 
 #[derive(Default)]

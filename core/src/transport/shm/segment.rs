@@ -20,8 +20,8 @@ impl Segment {
     fn word(&self, offset: usize) -> &AtomicU64 {
         let offset = offset & !7;
         assert!(offset < self.0.size() & !7);
-        // SAFETY: aligned, in bounds and mapped while `self` lives. A load of one word is a plain
-        // load on every supported CPU, so it is valid on a read-only mapping too.
+        // SAFETY: aligned, in bounds and mapped while `self` lives. Our own segment is writable,
+        // and the peer's gets only relaxed loads, which are valid on a read-only mapping.
         unsafe { AtomicU64::from_ptr(self.0.as_ptr().add(offset).cast()) }
     }
 
@@ -49,7 +49,11 @@ impl Segment {
 impl Words for Segment {
     #[inline(always)]
     fn load(&self, offset: usize, order: Ordering) -> u64 {
-        self.word(offset).load(order)
+        let value = self.word(offset).load(Ordering::Relaxed);
+        if order != Ordering::Relaxed {
+            fence(order);
+        }
+        value
     }
 
     #[inline(always)]

@@ -85,16 +85,22 @@ impl Channel {
 
     pub(crate) fn accept(&mut self, offer: &Offer, theirs: Greeting) -> Result<(), CloseReason> {
         let State::Requested(wanted) = self.state else { return Err(CloseReason::Aborted) };
-        tune(&self.id, offer)?;
-        let (hello, depths) = self.prepare(offer, theirs.service, Some(theirs))?;
-        let depths = ReadDepths {
-            served: depths.served.min(wanted.served),
-            issued: depths.issued.min(wanted.issued),
-        };
-        self.id.accept(&hello, depths).map_err(|cause| match cause.raw_os_error() {
-            Some(libc::EINVAL | libc::ENOENT) => CloseReason::PeerLost("it left while connecting"),
-            _ => Error::os("accept an RDMA connection", cause).into(),
+        self.answer(offer, theirs, wanted).map_err(|error| match self.id.is_withdrawn() {
+            true => CloseReason::PeerLost("it left while connecting"),
+            false => error.into(),
         })
+    }
+
+    fn answer(&mut self, offer: &Offer, theirs: Greeting, wanted: ReadDepths) -> Result<(), Error> {
+        tune(&self.id, offer)?;
+        let (hello, ours) = self.prepare(offer, theirs.service, Some(theirs))?;
+        let depths = ReadDepths {
+            served: ours.served.min(wanted.served),
+            issued: ours.issued.min(wanted.issued),
+        };
+        self.id
+            .accept(&hello, depths)
+            .map_err(|cause| Error::os("accept an RDMA connection", cause))
     }
 
     /// Creates the queue pair and registers the window. Returns the hello that says so.

@@ -146,6 +146,16 @@ impl CmId {
         unsafe { read_address((&raw const (*self.as_ptr()).route.addr.dst_addr_union).cast()) }
     }
 
+    /// Whether a request's client has withdrawn it, which makes every later step fail.
+    pub(super) fn is_withdrawn(&self) -> bool {
+        // SAFETY: the id is valid, and the attributes are plain integers.
+        unsafe {
+            let mut attributes =
+                sys::ibv_qp_attr { qp_state: sys::ibv_qp_state::IBV_QPS_INIT, ..mem::zeroed() };
+            sys::rdma_init_qp_attr(self.as_ptr(), &raw mut attributes, &mut 0) != 0
+        }
+    }
+
     pub(super) fn tune(&self, ack_timeout: u8, traffic_class: Option<u8>) -> io::Result<()> {
         let set = |name, mut value: u8| {
             let value = (&raw mut value).cast();

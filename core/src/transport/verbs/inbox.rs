@@ -26,7 +26,8 @@ pub(super) struct Inbox {
     announced: VecDeque<Loan>,
     fetches: VecDeque<Transfer>,
     fetched_bytes: usize,
-    pub(super) is_short_of_pool: bool,
+    is_short_of_pool: bool,
+    short_of_pool_since: Option<u64>,
     pub(super) owed: u8,
     /// The sender is waiting for a loan's credit, to have its buffer back.
     owes_loan: bool,
@@ -44,6 +45,7 @@ impl Inbox {
             fetches: VecDeque::with_capacity(credits),
             fetched_bytes: 0,
             is_short_of_pool: false,
+            short_of_pool_since: None,
             owed: 0,
             owes_loan: false,
             credits,
@@ -129,6 +131,7 @@ impl Inbox {
                 break;
             };
             self.announced.pop_front();
+            self.short_of_pool_since = None;
             self.fetched_bytes += len;
             self.fetches.push_back(Transfer::new(
                 Action::Read(buf),
@@ -149,6 +152,13 @@ impl Inbox {
         };
         self.fetched_bytes -= buf.len();
         Ok(Some(buf))
+    }
+
+    /// Since when the next loan has waited for room in the pool, counting from `now` if that is new.
+    pub(super) fn short_of_pool_since(&mut self, now: u64) -> Option<u64> {
+        self.short_of_pool_since =
+            self.short_of_pool_since.or(Some(now)).filter(|_| self.is_short_of_pool);
+        self.short_of_pool_since
     }
 
     pub(super) fn has_packet(&self) -> bool {

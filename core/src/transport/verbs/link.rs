@@ -29,7 +29,6 @@ pub(crate) struct Link {
     unfinished: VecDeque<(u64, u64)>,
     started: usize,
     probed_at: u64,
-    short_of_pool_since: Option<u64>,
     port: Arc<Port>,
 }
 
@@ -44,7 +43,6 @@ impl Link {
             unfinished: VecDeque::with_capacity(port.settings.operations),
             started: 0,
             probed_at: port.stamp_time(),
-            short_of_pool_since: None,
             port,
         }
     }
@@ -241,11 +239,9 @@ impl Link {
         let settings = &self.port.settings;
         let is_overdue =
             |since: u64| polled.saturating_sub(since) > millis(settings.operation_timeout);
-        self.short_of_pool_since =
-            self.inbox.is_short_of_pool.then(|| self.short_of_pool_since.unwrap_or(now));
         if self.unfinished.front().is_some_and(|(_, started)| is_overdue(*started)) {
             self.qp.fail(CloseReason::TimedOut("an operation took longer than timeouts.operation"));
-        } else if self.short_of_pool_since.is_some_and(is_overdue) {
+        } else if self.inbox.short_of_pool_since(now).is_some_and(is_overdue) {
             self.qp.fail(CloseReason::TimedOut(
                 "the pool had no room for a message within timeouts.operation; raise pool.size",
             ));
