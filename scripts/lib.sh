@@ -52,7 +52,7 @@ build_tests() {
 in_guest() {
   local share=
   [[ $target/ != /tmp/* ]] || share=$target
-  RDMA_VM_SHARE=$share RDMA_VM_TIMEOUT=${RDMA_VM_TIMEOUT:-1500} scripts/rdma-vm bash -ec "$1"
+  RDMA_VM_SHARE=$share RDMA_VM_TIMEOUT=${RDMA_VM_TIMEOUT:-1200} scripts/rdma-vm bash -ec "$1"
 }
 
 # Runs a shell command on the RDMA device that SIDELANE_TEST_IP names, or else in a guest.

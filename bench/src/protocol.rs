@@ -11,7 +11,6 @@ use crate::payload::Pattern;
 
 const MAGIC: u8 = b'B';
 const VERSION: u8 = 1;
-const MAX_SIZE: usize = 1 << 30;
 /// A stream of one-sided operations keeps about this much on its way.
 const BYTES_IN_FLIGHT: usize = 16 << 20;
 
@@ -63,6 +62,9 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// The largest payload.
+    pub const MAX_SIZE: usize = 1 << 30;
+
     /// A workload that does not verify.
     pub fn new(mode: Mode, op: Op, size: usize) -> Self {
         Self { mode, op, size: if op == Op::Atomic { 8 } else { size }, verify: false }
@@ -112,7 +114,7 @@ impl Workload {
         let size = size
             .first_chunk()
             .map(|size| usize::from_le_bytes(*size))
-            .filter(|size| *size <= MAX_SIZE);
+            .filter(|size| *size <= Self::MAX_SIZE);
         match (mode, Op::ALL.get(usize::from(op)), size) {
             (Some(mode), Some(op), Some(size)) => {
                 Ok((Self { verify: verify != 0, ..Self::new(*mode, *op, size) }, sleeps != 0))

@@ -45,7 +45,7 @@ pub enum Failure {
         reason: CloseReason,
     },
     /// The server would not run the workload.
-    #[error("the server refused the run: {0}")]
+    #[error("the server refused the run, and says of itself: {0}")]
     Rejected(String),
     /// Something else answered.
     #[error("the server is not `sidelane bench serve` of the same version")]

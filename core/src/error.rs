@@ -8,7 +8,7 @@ use crate::Address;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call or an operation failed. Those that the data path returns hold no heap memory.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// There is no room now. [`Event::Writable`](crate::Event::Writable) follows when there is.
@@ -81,6 +81,13 @@ pub enum Error {
         /// What it panicked with.
         message: String,
     },
+}
+
+impl fmt::Debug for Error {
+    /// The message, since this is what a user sees when `main` returns the error.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {
@@ -161,7 +168,7 @@ pub enum CloseReason {
     #[error("{0}")]
     Unreachable(String),
     /// The server's application said no.
-    #[error("rejected by the server with code {code}")]
+    #[error("rejected by the server with code {code} and data \"{}\"", data.escape_ascii())]
     Rejected {
         /// The code that it gave.
         code: u32,

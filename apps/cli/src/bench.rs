@@ -23,7 +23,7 @@ pub struct Options {
     #[arg(long, default_value = "send", value_parser = op_parser())]
     op: Op,
     /// The bytes in each, such as 32 or 4KiB [default: 32, and 1MiB for bandwidth]
-    #[arg(long, value_parser = sidelane::parse_size, allow_hyphen_values = true)]
+    #[arg(long, value_parser = parse_size, allow_hyphen_values = true)]
     size: Option<usize>,
     /// How many to time
     #[arg(long, value_name = "N", value_parser = parse_count, allow_hyphen_values = true)]
@@ -50,6 +50,11 @@ struct Cores(Vec<usize>);
 fn op_parser() -> impl TypedValueParser<Value = Op> {
     let named = |name: String| Op::ALL.into_iter().find(|op| op.name() == name).ok_or("unknown");
     PossibleValuesParser::new(Op::ALL.map(Op::name)).try_map(named)
+}
+
+fn parse_size(text: &str) -> Result<usize, String> {
+    let size = sidelane::parse_size(text).map_err(|error| error.to_string())?;
+    if size <= Workload::MAX_SIZE { Ok(size) } else { Err("the most is 1GiB".to_owned()) }
 }
 
 fn parse_count(text: &str) -> Result<u64, &'static str> {
@@ -80,6 +85,11 @@ pub fn run(options: &Options, mode: Mode, default_size: usize) -> Result<(), Fai
     workload.verify = options.verify;
     if options.size.is_some_and(|size| size != workload.size) {
         log("an atomic operation is always of 8 bytes, so --size has no effect");
+    }
+    if options.connect.is_some() && options.cores.as_ref().is_some_and(|cores| cores.0.len() > 1) {
+        log(
+            "the second of --cores is for a server that this starts, so --connect leaves it unused",
+        );
     }
     let length = options
         .count

@@ -76,6 +76,9 @@ impl From<clap::Error> for Failure {
             .lines()
             .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
         let gist: Vec<&str> = gist.map(str::trim).filter(|line| !line.is_empty()).collect();
-        Self::Usage(format!("{} (see --help)", gist.join(" ").trim_start_matches("error: ")))
+        Self::Usage(format!(
+            "{} (see --help)",
+            gist.join(" ").replace(" tip:", "; tip:").trim_start_matches("error: ")
+        ))
     }
 }

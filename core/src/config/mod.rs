@@ -174,8 +174,14 @@ fn check(settings: &Settings) -> Result<(), (String, String)> {
     if ring < 4 * small {
         let least = show_size(4 * small);
         return fail(
-            "connection.ring",
-            format!("it must hold four small messages; set at least {least}"),
+            if ring == Settings::default().ring {
+                "connection.small_message"
+            } else {
+                "connection.ring"
+            },
+            format!(
+                "a ring must hold four small messages; set connection.ring to at least {least}"
+            ),
         );
     }
     named::check(&settings.named)

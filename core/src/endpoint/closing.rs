@@ -78,7 +78,9 @@ impl Endpoint {
         if let Some(reason) = conn.verdict() {
             return self.finish(index, reason);
         }
-        if conn.has_wanted_room(self.loan_limit) {
+        // An application that paused until there is room must not wait for room that will never come.
+        let waits_in_vain = conn.wants != 0 && conn.details.is_paused && !conn.is_usable();
+        if waits_in_vain || conn.has_wanted_room(self.loan_limit) {
             conn.wants = 0;
             self.events.push_back(Event::Writable { conn: conn.id });
         }

@@ -46,7 +46,8 @@ pub enum Event<'a> {
         /// What it came to. After a failure, its buffer goes back to the pool when that is safe.
         result: Result<Outcome>,
     },
-    /// A connection that answered [`Error::Full`](crate::Error::Full) has room again.
+    /// A connection that answered [`Error::Full`](crate::Error::Full) has room again. It also
+    /// comes when a paused one has lost its peer, so that the send can fail and the pause end.
     #[non_exhaustive]
     Writable {
         /// The connection.

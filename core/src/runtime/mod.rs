@@ -83,7 +83,9 @@ pub struct WorkerReport {
 ///     fn event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
 ///         match event {
 ///             Event::Request(request) => drop(cx.accept(request)),
-///             Event::Message(message) => drop(cx.send(message.conn(), &message)),
+///             Event::Message(message) if cx.send(message.conn(), &message).is_err() => {
+///                 cx.abort(message.conn());
+///             }
 ///             _ => {}
 ///         }
 ///     }

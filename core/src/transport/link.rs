@@ -2,7 +2,7 @@
 
 use sidelane_mempool::Pool;
 
-use super::frame::{Frame, Grant, Incoming, Loan};
+use super::frame::{self, Frame, Grant, Incoming, Loan};
 use super::{Violation, shm};
 use crate::window::WindowKey;
 use crate::{Buf, CloseReason, Outcome, Result, SharedBuf};
@@ -55,7 +55,11 @@ impl Link {
     /// Sends a frame, or returns `false` if there is no room.
     #[inline(always)]
     pub(crate) fn put(&mut self, kind: u8, header: &[u8], body: &[u8]) -> bool {
-        either!(self, link => link.put(kind, header, body))
+        let frame = Frame::new(kind, header.len(), body.len());
+        let Some(content) = self.claim(frame.content_len()) else { return false };
+        frame.fill(content, header, body);
+        self.commit(frame);
+        true
     }
 
     pub(crate) fn put_close(&mut self) -> bool {
@@ -64,7 +68,14 @@ impl Link {
 
     /// Needs [`has_room`](Self::has_room).
     pub(crate) fn put_grant(&mut self, header: &[u8], grant: Grant) {
-        either!(self, link => link.put_grant(header, grant));
+        match self {
+            Self::Shm(link) => {
+                link.grant(&grant.key);
+                self.put(frame::GRANT, header, &grant.encode());
+            }
+            #[cfg(verbs)]
+            Self::Verbs(link) => link.put_grant(header, grant),
+        }
     }
 
     /// Whether any one frame would fit.
@@ -79,7 +90,14 @@ impl Link {
 
     /// Needs [`can_lend`](Self::can_lend), and a buffer at `offset` in the endpoint's pool.
     pub(crate) fn lend(&mut self, header: &[u8], buf: SharedBuf, offset: usize) {
-        either!(self, link => link.lend(header, buf, offset));
+        match self {
+            Self::Shm(link) => {
+                let loan = link.lend(buf, offset);
+                self.put(frame::LOAN, header, &loan.encode());
+            }
+            #[cfg(verbs)]
+            Self::Verbs(link) => link.lend(header, buf, offset),
+        }
     }
 
     /// Lets go of what was held back for batching.

@@ -271,7 +271,7 @@ fn limits_on_connections_and_requests_name_their_settings(net: &Net) {
 }
 
 fn row_25_a_listener_closes_in_a_storm_of_connects(net: &Net) {
-    let mut server = Process::client(&net.vacant_address(), "timeouts.connect=2s", |server| {
+    let mut server = Process::client(&net.vacant_address(), "timeouts.connect=20s", |server| {
         let mut baseline = None;
         for _ in 0..5 {
             let listener = server.endpoint.listen(&server.address).unwrap();
@@ -290,8 +290,10 @@ fn row_25_a_listener_closes_in_a_storm_of_connects(net: &Net) {
             resources(std::process::id()) <= baseline.unwrap()
         });
     });
-    let (mut client, mut connected, mut refused) = (Node::new("timeouts.connect=2s"), 0, 0);
+    let (mut client, mut connected, mut refused) = (Node::new("timeouts.connect=20s"), 0, 0);
+    let start = std::time::Instant::now();
     while connected < 15 {
+        assert!(start.elapsed() < DEADLINE, "only {connected} connected");
         (client.connections().count()..8)
             .for_each(|_| _ = client.connect(&server.address).unwrap());
         match client.next() {

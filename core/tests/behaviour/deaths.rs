@@ -10,6 +10,7 @@ use crate::harness::*;
 tests! {
     BOTH: row_1_a_killed_sender_leaves_no_partial_message,
         row_2_a_sleeping_sender_hears_of_its_full_receivers_death,
+        row_2_a_sender_that_paused_until_there_is_room_hears_too,
         row_3_killed_receivers_leak_nothing,
         row_4_a_listener_killed_at_any_step_can_be_restarted,
         row_4_of_sixteen_listeners_exactly_one_gets_the_name,
@@ -82,6 +83,26 @@ fn row_2_a_sleeping_sender_hears_of_its_full_receivers_death(net: &Net) {
     receiver.kill();
     assert_eq!(sender.hear(), "told");
     eprint!("(told after {:.1?}) ", start.elapsed());
+}
+
+fn row_2_a_sender_that_paused_until_there_is_room_hears_too(net: &Net) {
+    let (mut client, conn, mut server) = net.pair("", |server| {
+        let conn = server.admit();
+        hear();
+        server.post(conn, b"held up by the pause");
+        say("sent");
+        hear();
+    });
+    client.pause(conn);
+    server.say("go");
+    server.hear();
+    client.fill(conn, numbered);
+    server.kill();
+    wait_for!(client, Seen::Writable(_) => ());
+    assert_eq!(client.send(conn, b""), Err(Error::Closed));
+    client.resume(conn);
+    client.receive();
+    assert!(matches!(client.closed(conn), CloseReason::PeerLost(_)));
 }
 
 fn row_3_killed_receivers_leak_nothing(net: &Net) {

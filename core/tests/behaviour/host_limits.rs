@@ -12,8 +12,8 @@ tests! {
     SHM: row_19_running_out_of_descriptors_fails_only_that_request;
     GUEST_SHM: row_16_a_shortage_of_hugepages_is_an_error_or_a_fallback,
         row_18_containers_that_share_only_a_directory_meet_and_notice_deaths;
-    GUEST_RDMA: row_15_a_low_memlock_limit_gives_one_clear_error,
-        row_25_the_device_is_removed_in_a_storm_of_connects;
+    GUEST_RDMA: row_15_a_low_memlock_limit_gives_one_clear_error;
+    REMOVAL: row_25_the_device_is_removed_in_a_storm_of_connects;
 }
 
 fn row_15_a_low_memlock_limit_gives_one_clear_error(net: &Net) {
@@ -50,7 +50,8 @@ fn check_shortage(_: &mut Node) {
     let runtime = Runtime::start(&with("prefer"), |_| Echo).unwrap();
     let worker = &runtime.workers()[0];
     assert!(matches!(worker.pool.pages, Pages::Transparent | Pages::Ordinary));
-    assert!(worker.warnings.iter().any(|warning| warning.contains("vm.nr_hugepages")));
+    let warns = worker.warnings.iter().any(|warning| warning.contains("vm.nr_hugepages"));
+    assert_eq!(warns, worker.pool.pages == Pages::Ordinary);
 }
 
 fn row_16_a_shortage_of_hugepages_is_an_error_or_a_fallback(_: &Net) {
@@ -141,30 +142,52 @@ fn row_19_running_out_of_descriptors_fails_only_that_request(net: &Net) {
     client.dial(&server.address);
 }
 
+/// Connects and aborts until the device has gone, and so has every connection.
+fn storm(client: &mut Node) {
+    let steady = client.dial(&client.address.clone());
+    say("storming");
+    let start = std::time::Instant::now();
+    loop {
+        assert!(start.elapsed() < DEADLINE, "the removal was never reported");
+        (client.connections().count()..8)
+            .for_each(|_| _ = client.endpoint.connect(&client.address).unwrap());
+        match client.next() {
+            Seen::Connected(conn, _) => client.abort(conn),
+            Seen::Closed(_, reason, _) if reason.to_string().contains("RDMA device") => break,
+            _ => {}
+        }
+    }
+    client.until("every connection ends", |client| client.connections().count() == 0);
+    assert_eq!(client.send(steady, b""), Err(sidelane::Error::Closed));
+}
+
 fn row_25_the_device_is_removed_in_a_storm_of_connects(net: &Net) {
-    let (mut client, steady, server) = net.pair("timeouts.connect=3s", Node::echo);
+    let mut server = net.server("timeouts.connect=3s", |server| {
+        server.admit();
+        server.until("every connection ends", |server| {
+            while let Some(seen) = server.seen.pop_front() {
+                if let Seen::Request(request) = seen {
+                    server.accept(request).unwrap();
+                }
+            }
+            server.connections().count() == 0
+        });
+    });
+    let mut client = Process::client(&server.address, "timeouts.connect=3s", storm);
+    client.hear();
+    // Soft-RoCE's removal ends only once nobody has the device open.
     let mut removal = std::process::Command::new("sh")
         .args(["-c", "sleep 0.3; rdma link delete rxe0"])
         .spawn()
         .unwrap();
-    let mut connected = 0;
-    while removal.try_wait().unwrap().is_none() {
-        (client.connections().count()..8)
-            .for_each(|_| _ = client.connect(&server.address).unwrap());
-        if let Seen::Connected(conn, _) = client.next() {
-            connected += (client.abort(conn), 1).1;
-        }
-    }
-    assert!(connected > 0 && removal.wait().unwrap().success());
-    client.until("every connection ends", |client| client.connections().count() == 0);
-    assert_eq!(client.send(steady, b""), Err(sidelane::Error::Closed));
-    assert!(client.refusal(&server.address).to_string().contains("no RDMA device"));
-    assert!(std::fs::exists(format!("/proc/{}/fd/0", server.pid())).unwrap(), "the server crashed");
+    assert_eq!([client.hear(), server.hear()], ["finished"; 2]);
+    eventually("the removal ends", || removal.try_wait().unwrap().is_some());
 
     shell("rdma link add rxe0 type rxe netdev rdma0");
     let server = net.server("", Node::echo);
-    let conn = client
-        .connect_with(&server.address, &sidelane::ConnectOptions::new().wait_for_listener(DEADLINE))
-        .unwrap();
-    client.round_trip(conn, &payload(MIB, 0));
+    Process::client(&server.address, "", |client| {
+        let conn = client.dial(&client.address.clone());
+        client.round_trip(conn, &payload(MIB, 0));
+    })
+    .finish();
 }

@@ -8,6 +8,7 @@
 //! | `shm` (the default) | Nothing |
 //! | `rdma` | `SIDELANE_TEST_IP`, the address of an RDMA device of this host |
 //! | `guest` | The same, and a throw-away machine whose settings may be changed |
+//! | `removal` | The same, and a run of its own, so that this process never has the device open |
 //! | `two_hosts` | A second such machine that runs this program as `agent`, at `SIDELANE_TEST_REMOTE` |
 
 mod budget;

@@ -274,15 +274,17 @@ fn an_endpoint_works_on_after_its_handler_panics(net: &Net) {
 
 fn a_pool_that_is_too_full_closes_a_connection_only_if_nothing_moves(net: &Net) {
     let (mut client, conn, _server) =
-        net.pair("connection.loan_bytes=8MiB timeouts.operation=1s", |server| {
+        net.pair("connection.loan_bytes=8MiB timeouts.operation=2s", |server| {
             let conn = server.admit();
+            server.receive();
             while server.insist(|server| server.send(conn, &[0; 100 * KIB])).is_ok() {}
         });
     // Room for one message, so the next always waits for the one that is kept.
     let len = client.pool_free() - 150 * KIB;
     let _hog = client.alloc(len).unwrap();
     client.keeps = true;
-    for _ in 0..10 {
+    client.post(conn, b"go");
+    for _ in 0..15 {
         let _kept = wait_for!(client, Seen::Kept(message) => message);
         client.linger(Duration::from_millis(200));
     }

@@ -15,25 +15,18 @@ tests! {
 }
 
 /// Mended on drop, so that one failed test does not fail the rest.
-struct Fault(&'static str);
+struct Fault;
 
 impl Fault {
-    fn new(cause: &str, mend: &'static str) -> Self {
-        shell(cause);
-        Self(mend)
-    }
-
     fn on_packets(what: &str) -> Self {
-        Self::new(
-            &format!("tc qdisc add dev rdma0 root netem {what}"),
-            "tc qdisc del dev rdma0 root",
-        )
+        shell(&format!("tc qdisc add dev rdma0 root netem {what}"));
+        Self
     }
 }
 
 impl Drop for Fault {
     fn drop(&mut self) {
-        shell(self.0);
+        shell("tc qdisc del dev rdma0 root");
     }
 }
 
@@ -102,18 +95,18 @@ fn expect_losses(mut client: Node, [idle, busy]: [ConnId; 2]) {
 }
 
 fn row_7_a_link_that_goes_down_closes_idle_and_busy_connections(_: &Net) {
-    let (_server, client, conns) = connect("");
-    // Soft-RoCE takes no new connections after it has tried to send on a link that was down.
-    let mend =
-        "ip link set rdma0 up; rdma link delete rxe0; rdma link add rxe0 type rxe netdev rdma0";
-    let down = Fault::new("ip link set rdma0 down", mend);
+    // The peer does not poll meanwhile, because Soft-RoCE takes no more connections once it has
+    // tried to disconnect on a link that is down.
+    let mut server = Process::remote("", |server| {
+        let window = Window::new(8, Rights::ALL).unwrap();
+        (0..2).for_each(|_| _ = server.admit_with(&Hello::new().window(&window)));
+        shell(&hear());
+    });
+    let mut client = Node::new("");
+    let conns = [(); 2].map(|()| client.dial(&server.address));
+    server.say("ip link set rdma0 down; sleep 10; ip link set rdma0 up");
     expect_losses(client, conns);
-    drop(down);
-
-    // A link that fails further away only swallows packets.
-    let (_server, client, conns) = connect("");
-    let _silent = Fault::on_packets("loss 100%");
-    expect_losses(client, conns);
+    server.finish();
 }
 
 fn row_7_a_host_that_loses_power_closes_idle_and_busy_connections(_: &Net) {

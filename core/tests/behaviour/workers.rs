@@ -140,12 +140,14 @@ fn a_quiet_sleeping_worker_uses_under_one_percent_and_wakes(net: &Net) {
                 fs::read_to_string(&schedstat).unwrap().split(' ').next().unwrap().parse().unwrap(),
             )
         };
-        let (before, quiet) = (on_cpu(), Duration::from_secs(2));
-        std::thread::sleep(quiet);
-        let share = (on_cpu() - before).div_duration_f64(quiet);
-        eprint!("({idle}: {:.3}%) ", share * 100.0);
-        // Over RDMA, an adaptive worker spins for a moment after each heartbeat.
-        assert!(share < if idle == "sleep" { 0.01 } else { 0.1 });
+        // The host's other work is charged to an emulated CPU too, so one quiet spell is enough.
+        eventually("a spell under 1%", || {
+            let (before, quiet) = (on_cpu(), Duration::from_secs(2));
+            std::thread::sleep(quiet);
+            let percent = 100.0 * (on_cpu() - before).div_duration_f64(quiet);
+            eprint!("({idle}: {percent:.3}%) ");
+            percent < 1.0
+        });
         client.say("again");
         assert_eq!(client.hear(), "answered");
     }

@@ -104,23 +104,14 @@ impl Link {
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn put(&mut self, kind: u8, header: &[u8], body: &[u8]) -> bool {
-        let frame = Frame::new(kind, header.len(), body.len());
-        let Some(content) = self.claim(frame.content_len()) else { return false };
-        frame.fill(content, header, body);
-        self.commit(frame);
-        true
-    }
-
     pub(crate) fn put_close(&mut self) -> bool {
         self.commit(Frame::new(frame::CLOSE, 0, 0));
         true
     }
 
-    pub(crate) fn put_grant(&mut self, header: &[u8], grant: Grant) {
-        one_sided::set_granted(&self.ours, grant.key.slot, grant.key.generation);
-        self.put(frame::GRANT, header, &grant.encode());
+    /// Makes a grant valid, ahead of the frame that announces it.
+    pub(crate) fn grant(&mut self, key: &WindowKey) {
+        one_sided::set_granted(&self.ours, key.slot, key.generation);
     }
 
     pub(crate) fn has_room(&mut self) -> bool {
@@ -134,9 +125,9 @@ impl Link {
         self.rest.lent.has_room(limit) && self.has_room()
     }
 
-    pub(crate) fn lend(&mut self, header: &[u8], buf: SharedBuf, offset: usize) {
-        let loan = Loan { place: offset as u64, len: buf.len(), key: self.rest.lent.add(buf) };
-        self.put(frame::LOAN, header, &loan.encode());
+    /// Enters a loan in the ledger, ahead of the frame that announces it.
+    pub(crate) fn lend(&mut self, buf: SharedBuf, offset: usize) -> Loan {
+        Loan { place: offset as u64, len: buf.len(), key: self.rest.lent.add(buf) }
     }
 
     #[inline(always)]

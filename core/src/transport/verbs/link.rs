@@ -78,14 +78,6 @@ impl Link {
         }
     }
 
-    pub(crate) fn put(&mut self, kind: u8, header: &[u8], body: &[u8]) -> bool {
-        let frame = Frame::new(kind, header.len(), body.len());
-        let Some(content) = self.claim(frame.content_len()) else { return false };
-        frame.fill(content, header, body);
-        self.commit(frame);
-        true
-    }
-
     /// Packets wait behind an operation that is not wholly posted, so that they arrive after it.
     fn post(&mut self, all: bool) {
         if self

@@ -24,6 +24,7 @@ pub const RDMA: Groups = &[("rdma", Transport::Rdma)];
 pub const BOTH: Groups = &[SHM[0], RDMA[0]];
 pub const GUEST_SHM: Groups = &[("guest", Transport::Shm)];
 pub const GUEST_RDMA: Groups = &[("guest", Transport::Rdma)];
+pub const REMOVAL: Groups = &[("removal", Transport::Rdma)];
 pub const TWO_HOSTS: Groups = &[("two_hosts", Transport::Rdma)];
 
 pub type Test = (&'static str, Groups, fn(&Net));
