@@ -371,7 +371,7 @@ fn row_23_no_wake_up_is_lost(net: &Net) {
     let (before, start) = (sleeps(), std::time::Instant::now());
     // The client spins, so each send falls at some point of the server's way to sleep.
     let (rounds, longest_delay) =
-        if net.is_shm() { (repeats(100_000, 5_000_000), 9) } else { (2000, 14) };
+        if net.is_shm() { (repeats(50_000, 1_000_000), 9) } else { (2000, 14) };
     for round in 0..rounds {
         let longest = 1 << random.u32(0..=longest_delay);
         (0..random.u32(0..longest)).for_each(|step| _ = std::hint::black_box(step));

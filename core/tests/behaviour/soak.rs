@@ -6,7 +6,7 @@
 //! is never killed, so that slow leaks add up.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::mpsc;
+use std::sync::{LazyLock, mpsc};
 use std::time::{Duration, Instant};
 
 use sidelane::{
@@ -32,6 +32,16 @@ fn message(salt: u64, n: u64) -> Vec<u8> {
         _ => 300,
     };
     payload(random.usize(..=longest), random.usize(..))
+}
+
+/// The test reads reports only now and then, and a member that blocked on one would look hung.
+fn report(line: impl ToString) {
+    static LINES: LazyLock<mpsc::Sender<String>> = LazyLock::new(|| {
+        let (sender, lines) = mpsc::channel::<String>();
+        std::thread::spawn(move || lines.into_iter().for_each(say));
+        sender
+    });
+    LINES.send(line.to_string()).unwrap();
 }
 
 #[derive(Default)]
@@ -71,7 +81,7 @@ impl Member<'_> {
         while self.kept.len() > leave {
             let (kept, salt, n) = self.kept.pop_front().unwrap();
             if kept[..] != message(salt, n) {
-                say("corrupt");
+                report("corrupt");
             }
         }
     }
@@ -91,7 +101,7 @@ impl Member<'_> {
             Seen::Kept(kept) => {
                 let flow = self.flows.get_mut(&kept.conn()).unwrap();
                 if kept.header() != flow.received.to_le_bytes() {
-                    say("misordered");
+                    report("misordered");
                 }
                 self.kept.push_back((kept, flow.salt, flow.received));
                 flow.received += 1;
@@ -99,19 +109,19 @@ impl Member<'_> {
             Seen::Done(offset, Ok(Outcome::Read(buf)))
                 if buf[..] != payload(TABLE, 0)[offset as usize..] =>
             {
-                say("corrupt")
+                report("corrupt")
             }
             Seen::Closed(conn, reason, _) => {
                 let Flow { salt, target, sent, received, is_open, .. } =
                     self.flows.remove(&conn).unwrap();
                 match reason {
                     CloseReason::Local | CloseReason::PeerClosed if is_open => {
-                        say(format!("graceful {salt} {sent} {received}"))
+                        report(format!("graceful {salt} {sent} {received}"))
                     }
                     CloseReason::Local | CloseReason::PeerLost(_) => {
-                        say(format!("broken {received}"))
+                        report(format!("broken {received}"))
                     }
-                    other => say(format!("hang {other}")),
+                    other => report(format!("hang {other}")),
                 }
                 target
                     .filter(|_| !self.is_resting)
@@ -205,7 +215,7 @@ fn take_part(node: &mut Node) {
                     is_tidy = member.flows.is_empty()
                         && matches!(member.holdings(), (now, (open, mapped)) if now == free && open <= descriptors && mapped == mappings);
                 }
-                say(match (is_tidy, member.flows.len()) {
+                report(match (is_tidy, member.flows.len()) {
                     (true, _) => "audited".to_owned(),
                     (false, 0) => format!(
                         "leak {:?}, from {:?}\naudited",

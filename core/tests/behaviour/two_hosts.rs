@@ -75,7 +75,8 @@ fn row_10_a_read_that_times_out_never_touches_reused_memory(_: &Net) {
 
 /// Leaves one connection idle and keeps the other busy until both have closed.
 fn expect_losses(mut client: Node, [idle, busy]: [ConnId; 2]) {
-    let (window, start, mut unfinished) = (client.hello_window.unwrap(), Instant::now(), 0);
+    let (window, mut answered_at, mut unfinished) =
+        (client.hello_window.unwrap(), Instant::now(), 0);
     while client.connections().any(|conn| conn == busy) {
         while client.fetch_add(&window, 0, 1, 0).is_ok() {
             unfinished += 1;
@@ -83,6 +84,9 @@ fn expect_losses(mut client: Node, [idle, busy]: [ConnId; 2]) {
         client.until("progress", |client| {
             client.seen.iter().any(|seen| matches!(seen, Seen::Done(..)))
         });
+        if client.seen.iter().any(|seen| matches!(seen, Seen::Done(_, Ok(_)))) {
+            answered_at = Instant::now();
+        }
         unfinished -= client.seen.iter().filter(|seen| matches!(seen, Seen::Done(..))).count();
         client.seen.retain(|seen| matches!(seen, Seen::Closed(..)));
     }
@@ -90,7 +94,7 @@ fn expect_losses(mut client: Node, [idle, busy]: [ConnId; 2]) {
         let reason = client.closed(conn);
         assert!(matches!(reason, CloseReason::PeerLost(_)), "{reason}");
     }
-    eprint!("(both closed after {:.1?}) ", start.elapsed());
+    eprint!("(both closed {:.1?} after the last answer) ", answered_at.elapsed());
     assert_eq!(unfinished, 0, "every operation ends once");
 }
 
