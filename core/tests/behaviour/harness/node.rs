@@ -217,9 +217,11 @@ impl Node {
         }
     }
 
+    /// Sends and flushes, since a test may block on something else next.
     #[track_caller]
     pub fn post(&mut self, conn: ConnId, body: &[u8]) {
         self.insist(|endpoint| endpoint.send(conn, body)).unwrap();
+        self.flush();
     }
 
     /// Sends until there is no room, and says how many messages that took.
