@@ -141,12 +141,13 @@ fn a_quiet_sleeping_worker_uses_under_one_percent_and_wakes(net: &Net) {
             )
         };
         // The host's other work is charged to an emulated CPU too, so one quiet spell is enough.
-        eventually("a spell under 1%", || {
+        eventually("a quiet spell", || {
             let (before, quiet) = (on_cpu(), Duration::from_secs(2));
             std::thread::sleep(quiet);
             let percent = 100.0 * (on_cpu() - before).div_duration_f64(quiet);
             eprint!("({idle}: {percent:.3}%) ");
-            percent < 1.0
+            // An adaptive worker also spins for a moment after each RDMA heartbeat.
+            percent < if idle == "sleep" { 1.0 } else { 10.0 }
         });
         client.say("again");
         assert_eq!(client.hear(), "answered");
