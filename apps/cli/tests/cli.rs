@@ -162,9 +162,10 @@ fn a_server_outlives_killed_clients(listen_at: &str, quick: usize) {
     };
     let usage = || {
         let status = fs::read_to_string(format!("/proc/{}/status", server.0.id())).unwrap();
+        // Not the resident size, which jumps when the kernel gathers the heap into hugepages.
         let heap = status
             .lines()
-            .find_map(|line| line.strip_prefix("RssAnon:"))
+            .find_map(|line| line.strip_prefix("VmData:"))
             .unwrap()
             .split_whitespace()
             .next()
