@@ -132,18 +132,21 @@ fn verify_everything(transport: &str, address: &str, sizes: &str, streamed_sizes
 }
 
 fn a_client_reports_its_servers_death(listen_at: &str) {
-    let (mut server, address) = Running::server(listen_at);
-    let mut client = Running::start(&format!("bench latency --connect {address} --duration 1h"));
-    [&server, &client].into_iter().for_each(|side| side.await_connection(true));
-    let start = Instant::now();
-    server.0.kill().unwrap();
-    eventually("the client ends", || client.0.try_wait().unwrap().is_some());
-    eprintln!("the client ended after {:.1?}", start.elapsed());
-    let message = std::io::read_to_string(client.0.stderr.take().unwrap()).unwrap();
-    assert!(
-        client.0.wait().unwrap().code() == Some(1) && message.contains("the peer was lost"),
-        "{message}"
-    );
+    // A kill can also land in the handshake, and the reason is then another.
+    eventually("a kill lands in the run", || {
+        let (mut server, address) = Running::server(listen_at);
+        let mut client =
+            Running::start(&format!("bench latency --connect {address} --duration 1h"));
+        [&server, &client].into_iter().for_each(|side| side.await_connection(true));
+        std::thread::sleep(Duration::from_millis(200));
+        let start = Instant::now();
+        server.0.kill().unwrap();
+        eventually("the client ends", || client.0.try_wait().unwrap().is_some());
+        eprintln!("the client ended after {:.1?}", start.elapsed());
+        let message = std::io::read_to_string(client.0.stderr.take().unwrap()).unwrap();
+        assert_eq!(client.0.wait().unwrap().code(), Some(1), "{message}");
+        message.contains("during the run: the peer was lost")
+    });
 }
 
 fn a_server_outlives_killed_clients(listen_at: &str, quick: usize) {
