@@ -1,0 +1,163 @@
+//! The table of the shared-memory comparison, and its legend.
+
+use std::collections::BTreeMap;
+
+use crate::contestant::Contestant;
+use crate::memory::{Memory, Reading};
+use crate::rounds::Round;
+use crate::summary::{Scope, Summary};
+use crate::table::{self, Bound, Check};
+use crate::targets;
+use crate::work::{Metric, Work};
+
+/// Two runs' memory is the same if it differs by less than what a few pages more or less make.
+const SAME_MEMORY_MIB: f64 = 0.5;
+/// An open-loop round has fallen behind if it made less than this share of its rate.
+const HELD: f64 = 0.99;
+
+pub fn render(summary: &Summary<'_>, lists_settings: bool) -> String {
+    let names = summary.results.contestants.keys().map(|contestant| contestant.name());
+    let heading = ["Work", "Placement"].into_iter().chain(names).chain(["Rounds", "Target"]);
+    let mut rows = vec![heading.map(str::to_owned).collect()];
+    let scopes = scopes(summary);
+    rows.extend(scopes.iter().map(|&scope| row(summary, scope)));
+    rows.extend(summary.results.memory.iter().flat_map(|memory| memory_rows(summary, memory)));
+    let mut notes = legend(summary);
+    if lists_settings {
+        notes.extend(scopes.iter().flat_map(|&scope| settings_tried(summary, scope)));
+    }
+    let notes: String = notes.iter().map(|note| format!("- {note}\n")).collect();
+    format!("{}\n{notes}", table::markdown(&rows))
+}
+
+/// A row for each placement in which the work was measured, or one empty row if there is none.
+fn scopes(summary: &Summary<'_>) -> Vec<Scope> {
+    let mut scopes = Vec::new();
+    for &work in &summary.results.works {
+        let has_rounds = |&at: &Option<usize>| {
+            !work.outlasts_placements() && summary.rounds_in(at).any(|r| r.entry.work == work)
+        };
+        let mut placements: Vec<_> =
+            (0..summary.floors.len()).map(Some).filter(has_rounds).collect();
+        if placements.is_empty() {
+            placements.push(summary.usual_placement().filter(|_| !work.outlasts_placements()));
+        }
+        for &metric in work.metrics() {
+            scopes.extend(placements.iter().map(|&placement| Scope { work, metric, placement }));
+        }
+    }
+    scopes
+}
+
+fn show(metric: Metric, value: f64) -> String {
+    if metric == Metric::Rate { table::rate(value) } else { table::time(value) }
+}
+
+fn placement_name(summary: &Summary<'_>, scope: Scope) -> String {
+    scope.placement.map_or("any".to_owned(), |placement| table::time(summary.floors[placement]))
+}
+
+fn row(summary: &Summary<'_>, scope: Scope) -> Vec<String> {
+    let mut cells = vec![scope.work.title(scope.metric), placement_name(summary, scope)];
+    let mut counts = Vec::new();
+    for &contestant in summary.results.contestants.keys() {
+        let mut failed = summary.results.failures.iter().map(|(entry, _)| entry);
+        let cell = if let Some(best) = summary.figures(contestant, scope).first() {
+            counts.push(best.rounds);
+            show(scope.metric, best.median)
+        } else if failed.any(|entry| (entry.contestant, entry.work) == (contestant, scope.work)) {
+            "missing".to_owned()
+        } else {
+            if contestant.takes_part(scope.work) { "no round" } else { "" }.to_owned()
+        };
+        cells.push(cell);
+    }
+    let checks: Vec<_> = targets::checks(summary, scope).iter().map(Check::to_string).collect();
+    cells.extend([table::count_range(counts.into_iter()), checks.join("; ")]);
+    cells
+}
+
+fn memory_rows(summary: &Summary<'_>, memory: &Memory) -> Vec<Vec<String>> {
+    let row = |title: &str, reading: &Reading, check: Option<Check>| {
+        let shown = reading.as_ref().map_or("missing".to_owned(), |&bytes| table::mebibytes(bytes));
+        let cell = |&one| if one == Contestant::Sidelane { shown.clone() } else { String::new() };
+        let mut cells = vec![format!("Memory beyond the pools, {title}"), "any".to_owned()];
+        cells.extend(summary.results.contestants.keys().map(cell));
+        let target = reading.clone().err().or(check.map(|check| check.to_string()));
+        cells.extend([usize::from(reading.is_ok()).to_string(), target.unwrap_or_default()]);
+        cells
+    };
+    let [many, short, long] = [&memory.many_connections, &memory.short_run, &memory.long_run];
+    let growth = long.as_ref().ok().zip(short.as_ref().ok()).map(|(long, short)| long - short);
+    let growth = growth.map(|bytes| bytes / f64::from(1 << 20));
+    let same = Check::new(Bound::AtMost(SAME_MEMORY_MIB), " MiB more", growth);
+    vec![
+        row("1,000 connections", many, Some(Check::mebibytes(300.0, many.clone().ok()))),
+        row("a run of 1 s", short, None),
+        row("a run of 10 s", long, Some(same)),
+    ]
+}
+
+fn legend(summary: &Summary<'_>) -> Vec<String> {
+    let results = summary.results;
+    let mut notes = vec![
+        format!("{}. Each contestant is two pinned, spinning processes.", results.machine),
+        format!(
+            "A placement is named by its 32 B floor, read before and after every round. Of {} \
+             rounds, {} were dropped because it moved. Where there are three placements, the \
+             targets are meant for the middle one.",
+            results.rounds.len(),
+            summary.dropped()
+        ),
+        "A figure is the median over the rounds kept, and a round trip is a mean unless it says \
+         otherwise. Rounds at 1,000/s are too long to have one placement, so all are kept."
+            .to_owned(),
+    ];
+    for (contestant, about) in &results.contestants {
+        let payload = match contestant.touches_payload() {
+            true => "writes and checks every byte, unless only stamped",
+            false => "moves the payload, but neither writes nor reads it",
+        };
+        let about = if about.is_empty() { "did not run" } else { about };
+        notes.push(format!("{} ({about}) {payload}.", contestant.name()));
+        let own = results.rounds.iter().filter(|round| round.entry.contestant == *contestant);
+        match own.filter(|round| fell_behind(round)).count() {
+            0 => {}
+            count => notes.push(format!(
+                "{} fell behind the rate in {count} rounds, which are kept.",
+                contestant.name()
+            )),
+        }
+    }
+    let mut failures = BTreeMap::<_, usize>::new();
+    for (entry, why) in &results.failures {
+        *failures.entry((entry.contestant, why)).or_default() += 1;
+    }
+    notes.extend(failures.iter().map(|((contestant, why), count)| {
+        format!("**{} is missing from {count} rounds**: {why}", contestant.name())
+    }));
+    notes.push("`scripts/compare rdma` has the figures for verbs.".to_owned());
+    notes
+}
+
+fn fell_behind(round: &Round) -> bool {
+    let (Work::Paced { rate }, Some(made)) = (round.entry.work, Metric::Rate.read(&round.figures))
+    else {
+        return false;
+    };
+    made < rate as f64 * HELD
+}
+
+fn settings_tried(summary: &Summary<'_>, scope: Scope) -> Vec<String> {
+    let (title, placement) = (scope.work.title(scope.metric), placement_name(summary, scope));
+    let mut lines = Vec::new();
+    for &contestant in summary.results.contestants.keys() {
+        let figures = summary.figures(contestant, scope);
+        lines.extend(figures.iter().filter(|_| figures.len() > 1).map(|figure| {
+            let (name, shown) = (contestant.name(), show(scope.metric, figure.median));
+            let (settings, rounds) = (figure.settings, figure.rounds);
+            format!("{title}, {placement}, {name} `{settings}`: {shown} in {rounds} rounds")
+        }));
+    }
+    lines
+}

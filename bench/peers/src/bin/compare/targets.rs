@@ -1,0 +1,86 @@
+//! Sidelane's targets over shared memory, held against what was measured.
+
+use crate::contestant::Contestant::{self, Aeron, Floor, Sidelane, Tcp, Ucp};
+use crate::summary::{Scope, Summary};
+use crate::table::{Bound, Check};
+use crate::work::{LARGE, Metric, SMALL, Work};
+
+pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
+    let own = summary.best(Sidelane, scope);
+    let check = |bound, name: &str, other: Option<f64>| {
+        Check::ratio(bound, name, own.zip(other).map(|(own, other)| own / other))
+    };
+    let against = |bound, other: Contestant| check(bound, other.name(), summary.best(other, scope));
+    // A peer with no figure might have been the best, so there is then no verdict.
+    let against_best = |bound, name: &str, counts: fn(Contestant) -> bool| {
+        let peers = summary.results.contestants.keys().copied();
+        let peers = peers.filter(|&peer| peer.is_peer() && peer.takes_part(scope.work));
+        let peers: Vec<_> = peers.filter(|&peer| counts(peer)).collect();
+        let figures = peers.iter().filter_map(|&peer| summary.best(peer, scope));
+        let is_complete = figures.clone().count() == peers.len();
+        let best = figures.reduce(if scope.metric == Metric::Rate { f64::max } else { f64::min });
+        let check = check(bound, name, best);
+        if is_complete { check } else { check.unproven() }
+    };
+    let against_touching = || {
+        against_best(Bound::AtMost(1.1), "best peer that touches it", Contestant::touches_payload)
+    };
+    let small = Scope { work: Work::SMALL_ROUND_TRIP, metric: Metric::Mean, ..scope };
+    match scope.work {
+        Work::RoundTrip { size: SMALL } => vec![
+            against(Bound::AtMost(1.25), Floor),
+            against_best(Bound::Below(1.0), "best peer", |_| true),
+        ],
+        Work::RoundTrip { size: LARGE } => {
+            vec![against(Bound::AtMost(1.1), Floor), against_touching()]
+        }
+        Work::RoundTrip { .. } => vec![against_touching()],
+        Work::Stream => vec![
+            against(Bound::AtLeast(1.5), Aeron),
+            against(Bound::AtLeast(6.0), Ucp),
+            against_best(Bound::AtLeast(1.0), "best peer", |_| true),
+        ],
+        Work::Stamped { .. } => {
+            let floor = scope.placement.map(|placement| summary.floors[placement]);
+            vec![check(Bound::AtMost(3.0), "32 B floor", floor)]
+        }
+        Work::Paced { .. } if scope.metric == Metric::P50 => Vec::new(),
+        Work::Paced { .. } => vec![against(Bound::AtMost(1.0), Aeron)],
+        Work::BesideIdle => {
+            vec![check(Bound::AtMost(1.5), "that with none", summary.best(Sidelane, small))]
+        }
+        Work::FirstMessage => vec![
+            against(Bound::Below(1.0), Tcp),
+            check(Bound::Below(1.0), "busy TCP", summary.best(Tcp, small)),
+        ],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rounds::Results;
+    use crate::summary::tests::{SCOPE, round};
+
+    fn verdicts(entered: &[Contestant], means: &[(Contestant, f64)]) -> Vec<String> {
+        let results = Results {
+            contestants: entered.iter().map(|&one| (one, String::new())).collect(),
+            rounds: means.iter().map(|&(one, mean)| round(one, "", [100.0; 2], mean)).collect(),
+            ..Results::default()
+        };
+        checks(&Summary::new(&results), SCOPE).iter().map(Check::to_string).collect()
+    }
+
+    #[test]
+    fn a_target_is_met_only_against_every_peer_that_was_entered() {
+        let means = [(Floor, 100.0), (Sidelane, 130.0), (Aeron, 200.0)];
+        assert_eq!(
+            verdicts(&[Floor, Sidelane, Aeron], &means),
+            ["≤ 1.25 × Floor: 1.30, **missed**", "< 1 × best peer: 0.65, met"]
+        );
+        assert_eq!(
+            verdicts(&[Floor, Sidelane, Aeron, Tcp], &means)[1],
+            "< 1 × best peer: 0.65, but a peer has no figure"
+        );
+    }
+}

@@ -1,0 +1,182 @@
+//! The pieces of work that are timed over shared memory.
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::options::Options;
+
+pub const SMALL: usize = 32;
+pub const LARGE: usize = 1 << 20;
+pub const LARGEST: usize = 16 << 20;
+pub const CONNECTIONS: u64 = 1000;
+pub const SLOW_RATE: u64 = 1000;
+const FAST_RATE: u64 = 1_000_000;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Group {
+    /// 32 B round trip. For rdma: send, write and read
+    RoundTrip,
+    /// 32 B one way. For rdma: posts and signalled completions
+    Rate,
+    /// 1 MiB round trip, every byte written and read. For rdma: write bandwidth
+    Large,
+    /// 1 MiB and 16 MiB round trips, only stamped
+    Stamped,
+    /// p99 and p99.9 of 32 B at 1,000 and at 1,000,000 a second
+    Tail,
+    /// Round trips of every size, written and read
+    Sweep,
+    /// Round trips beside 1,000 idle connections, and on one of them
+    Idle,
+    /// Memory for many connections, and for a long run
+    Memory,
+    /// For rdma: instructions for a message sent and one received
+    Instructions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Work {
+    /// Closed loop, with every byte written and read.
+    RoundTrip {
+        size: usize,
+    },
+    Stream,
+    Stamped {
+        size: usize,
+    },
+    /// Open loop.
+    Paced {
+        rate: u64,
+    },
+    BesideIdle,
+    FirstMessage,
+}
+
+/// What is read from a round.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Metric {
+    Mean,
+    P50,
+    P99,
+    P99_9,
+    Rate,
+}
+
+impl Work {
+    pub const SMALL_ROUND_TRIP: Self = Self::RoundTrip { size: SMALL };
+
+    /// What the options ask for, with the work that its targets are held against.
+    pub fn chosen(options: &Options) -> Vec<Self> {
+        let sweep = options.sizes.iter().map(|&size| Self::RoundTrip { size }).collect();
+        let groups = [
+            (Group::RoundTrip, vec![Self::SMALL_ROUND_TRIP]),
+            (Group::Rate, vec![Self::Stream]),
+            (Group::Large, vec![Self::RoundTrip { size: LARGE }]),
+            (Group::Stamped, [LARGE, LARGEST].map(|size| Self::Stamped { size }).into()),
+            (Group::Tail, [SLOW_RATE, FAST_RATE].map(|rate| Self::Paced { rate }).into()),
+            (Group::Idle, vec![Self::SMALL_ROUND_TRIP, Self::BesideIdle, Self::FirstMessage]),
+            (Group::Sweep, sweep),
+        ];
+        let mut chosen = Vec::new();
+        for (_, works) in groups.into_iter().filter(|(group, _)| options.includes(*group)) {
+            for work in works {
+                if !chosen.contains(&work) {
+                    chosen.push(work);
+                }
+            }
+        }
+        chosen
+    }
+
+    pub fn size(self) -> usize {
+        match self {
+            Self::RoundTrip { size } | Self::Stamped { size } => size,
+            _ => SMALL,
+        }
+    }
+
+    pub fn verifies(self) -> bool {
+        matches!(self, Self::RoundTrip { .. })
+    }
+
+    pub fn rate(self) -> Option<u64> {
+        match self {
+            Self::Paced { rate } => Some(rate),
+            Self::FirstMessage => Some(SLOW_RATE),
+            _ => None,
+        }
+    }
+
+    pub fn milliseconds(self, closed_loop: u64) -> u64 {
+        match self {
+            Self::Paced { rate: SLOW_RATE } => 3000,
+            Self::Paced { .. } => 200,
+            // One message for each connection.
+            Self::FirstMessage => 1000 * CONNECTIONS / SLOW_RATE,
+            _ => closed_loop,
+        }
+    }
+
+    /// Whether a round is too long to count on the cores staying where they are.
+    pub fn outlasts_placements(self) -> bool {
+        self.rate() == Some(SLOW_RATE)
+    }
+
+    /// Whether it is run a second time in each pass.
+    pub fn is_headline(self) -> bool {
+        matches!(self, Self::Stream | Self::RoundTrip { size: SMALL | LARGE })
+    }
+
+    pub fn metrics(self) -> &'static [Metric] {
+        match self {
+            Self::Stream => &[Metric::Rate],
+            Self::Paced { .. } => &[Metric::P50, Metric::P99, Metric::P99_9],
+            Self::FirstMessage => &[Metric::P50],
+            _ => &[Metric::Mean],
+        }
+    }
+
+    pub fn title(self, metric: Metric) -> String {
+        let size = size_name(self.size());
+        match self {
+            Self::RoundTrip { .. } => format!("{size} round trip"),
+            Self::Stream => format!("{size} one way"),
+            Self::Stamped { .. } => format!("{size} round trip, only stamped"),
+            Self::Paced { rate } => {
+                let rate = if rate == SLOW_RATE { "1,000" } else { "1,000,000" };
+                format!("{size} at {rate}/s, {}", metric.name())
+            }
+            Self::BesideIdle => format!("{size} round trip beside 1,000 idle connections"),
+            Self::FirstMessage => format!("First {size} on an idle one of 1,000, p50"),
+        }
+    }
+}
+
+impl Metric {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Mean => "mean",
+            Self::P50 => "p50",
+            Self::P99 => "p99",
+            Self::P99_9 => "p99.9",
+            Self::Rate => "rate",
+        }
+    }
+
+    /// From an object with the keys of `sidelane bench --json`.
+    pub fn read(self, figures: &serde_json::Value) -> Option<f64> {
+        match self {
+            Self::Rate => figures["messages_per_s"].as_f64(),
+            _ => figures["round_trip_ns"][self.name().replace('.', "_")].as_f64(),
+        }
+    }
+}
+
+pub fn size_name(size: usize) -> String {
+    match size.trailing_zeros() {
+        20.. => format!("{} MiB", size >> 20),
+        10.. => format!("{} KiB", size >> 10),
+        _ => format!("{size} B"),
+    }
+}
