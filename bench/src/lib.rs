@@ -1,18 +1,32 @@
-//! Sidelane's benchmarks: a server, the workloads that run against it, and their reports. All of it
+//! Sidelane's benchmarks, and the means of measuring your own handlers in the same way. All of it
 //! goes through `sidelane`'s public, safe API.
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | Run the standard workloads | [`run`] a [`Workload`] against a [`Server`] |
+//! | Time anything | A [`Clock`], a [`Recorder`] on the measuring thread, and its [`Collector`] on another |
+//! | Send at a fixed rate | An [`OpenLoop`] in your handler |
+//! | Print the outcome | A [`Report`] |
 
 mod client;
 mod clock;
+mod collector;
+mod open_loop;
 mod payload;
 mod protocol;
 mod recorder;
 mod report;
 mod run;
+mod schedule;
 mod server;
+mod timeline;
+mod workload;
 
 pub use clock::Clock;
-pub use protocol::{Mode, Op, Workload};
+pub use collector::Collector;
+pub use open_loop::OpenLoop;
 pub use recorder::Recorder;
-pub use report::{Percentiles, Placement, Report};
-pub use run::{Failure, Length, run};
+pub use report::{Percentiles, Placement, Rate, Report};
+pub use run::{Failure, Progress, run};
 pub use server::Server;
+pub use workload::{Length, Mode, Op, Workload};

@@ -1,153 +1,113 @@
 //! What the benchmark's client and server tell each other.
 //!
-//! The client's hello is its workload, and the server's says where it runs. Payloads are numbered
-//! from 1 and have no header. A message with a header is a tally: the client sends the number of
-//! its last payload, and the server answers with the errors that it has found.
+//! The client's hello says what the connection is for, and the server's says where it runs. Each
+//! connection's payloads are numbered from 1 and have no header. A message with a header is a
+//! tally: the client sends the number of its last payload, and the server answers with the errors
+//! that it has found.
 
 use sidelane::{Idle, Pages, WorkerReport};
 
-use crate::Placement;
 use crate::payload::Pattern;
+use crate::{Mode, Op, Placement, Workload};
 
 const MAGIC: u8 = b'B';
-const VERSION: u8 = 1;
-/// A stream of one-sided operations keeps about this much on its way.
-const BYTES_IN_FLIGHT: usize = 16 << 20;
+const VERSION: u8 = 2;
+/// The most memory that the windows of a run may take on one side.
+pub(crate) const MAX_WINDOW_BYTES: usize = 4 << 30;
 
-/// What is measured.
+/// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    /// Round trips, one at a time.
-    Latency,
-    /// A stream in one direction, as fast as it will go.
-    Stream,
+pub(crate) enum Purpose {
+    Traffic(Terms),
+    Silence,
 }
 
-/// What is timed.
+/// What both ends of a connection must know of its traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Op {
-    /// A message. A round trip is one each way.
-    Send,
-    /// A one-sided write. A round trip is one each way, each seen by its target.
-    Write,
-    /// A one-sided read.
-    Read,
-    /// Fetch-and-add, alternating with compare-and-swap when verifying.
-    Atomic,
+pub(crate) struct Terms {
+    pub(crate) mode: Mode,
+    pub(crate) op: Op,
+    pub(crate) size: usize,
+    pub(crate) verify: bool,
+    /// How many payloads a window holds. A power of two.
+    pub(crate) slots: usize,
+    /// Whether even a spinning target must be told of each write.
+    pub(crate) always_notifies: bool,
+    pub(crate) client_sleeps: bool,
 }
 
-impl Op {
-    /// Every operation.
-    pub const ALL: [Self; 4] = [Self::Send, Self::Write, Self::Read, Self::Atomic];
-
-    /// As it is typed on the command line.
-    pub fn name(self) -> &'static str {
-        ["send", "write", "read", "atomic"][self as usize]
-    }
-}
-
-/// What a run does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Workload {
-    /// Round trips or a stream.
-    pub mode: Mode,
-    /// The operation.
-    pub op: Op,
-    /// The bytes in each. Always 8 for atomics.
-    pub size: usize,
-    /// Whether every byte is written and checked, however large the payload.
-    pub verify: bool,
-}
-
-impl Workload {
-    /// The largest payload.
-    pub const MAX_SIZE: usize = 1 << 30;
-
-    /// A workload that does not verify.
-    pub fn new(mode: Mode, op: Op, size: usize) -> Self {
-        Self { mode, op, size: if op == Op::Atomic { 8 } else { size }, verify: false }
-    }
-
+impl Terms {
     pub(crate) fn pattern(&self) -> Pattern {
         Pattern::new(self.size, self.verify)
     }
 
-    /// How many one-sided operations are on their way at most.
-    pub(crate) fn depth(&self) -> usize {
-        match self.mode {
-            Mode::Latency => 1,
-            Mode::Stream => (BYTES_IN_FLIGHT / self.size.max(1)).clamp(1, 32),
-        }
-    }
-
-    /// How many payloads the server's window holds. Two for reads, so that a stale one shows.
-    pub(crate) fn slots(&self) -> usize {
-        match self.op {
-            Op::Write if self.verify => self.depth(),
-            Op::Read => 2,
-            _ => 1,
-        }
+    #[inline(always)]
+    pub(crate) fn slot(&self, sequence: u64) -> usize {
+        sequence as usize & (self.slots - 1)
     }
 
     /// Whether a write must announce itself to a target that idles like this.
     pub(crate) fn notifies(&self, target_sleeps: bool) -> bool {
-        self.verify || (self.mode == Mode::Latency && (target_sleeps || self.size == 0))
+        self.always_notifies || (self.mode == Mode::Latency && target_sleeps)
+    }
+}
+
+impl Purpose {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut hello = vec![MAGIC, VERSION];
+        if let Self::Traffic(terms) = self {
+            hello.extend([terms.mode as u8, terms.op as u8, terms.slots.ilog2() as u8]);
+            hello.extend([terms.verify, terms.always_notifies, terms.client_sleeps].map(u8::from));
+            hello.extend(terms.size.to_le_bytes());
+        }
+        hello
     }
 
-    pub(crate) fn encode(&self, idle: Idle) -> Vec<u8> {
-        let flags =
-            [self.mode as u8, self.op as u8, self.verify.into(), (idle != Idle::Spin).into()];
-        [&[MAGIC, VERSION][..], &flags, &self.size.to_le_bytes()].concat()
-    }
-
-    /// Returns the workload, and whether the client sleeps.
-    pub(crate) fn decode(hello: &[u8]) -> Result<(Self, bool), &'static str> {
-        let Some((&[MAGIC, VERSION, mode, op, verify, sleeps], size)) = hello.split_first_chunk()
-        else {
-            return Err(
+    pub(crate) fn decode(hello: &[u8]) -> Result<Self, &'static str> {
+        match hello {
+            [MAGIC, VERSION] => Ok(Self::Silence),
+            [MAGIC, VERSION, terms @ ..] => decode_terms(terms)
+                .map(Self::Traffic)
+                .ok_or("this server does not know that workload"),
+            _ => Err(
                 "this is `sidelane bench serve`, and the client is not a bench of the same version",
-            );
-        };
-        let mode = [Mode::Latency, Mode::Stream].get(usize::from(mode));
-        let size = size
-            .first_chunk()
-            .map(|size| usize::from_le_bytes(*size))
-            .filter(|size| *size <= Self::MAX_SIZE);
-        match (mode, Op::ALL.get(usize::from(op)), size) {
-            (Some(mode), Some(op), Some(size)) => {
-                Ok((Self { verify: verify != 0, ..Self::new(*mode, *op, size) }, sleeps != 0))
-            }
-            _ => Err("this server does not know that workload"),
+            ),
         }
     }
 }
 
-const IDLES: [(Idle, &str); 3] =
-    [(Idle::Spin, "spin"), (Idle::Adaptive, "adaptive"), (Idle::Sleep, "sleep")];
+fn decode_terms(bytes: &[u8]) -> Option<Terms> {
+    let (&[mode, op, slots, verify, notifies, sleeps], size) = bytes.split_first_chunk()?;
+    let terms = Terms {
+        mode: *[Mode::Latency, Mode::Stream].get(usize::from(mode))?,
+        op: *Op::ALL.get(usize::from(op))?,
+        size: usize::from_le_bytes(*size.first_chunk()?),
+        verify: verify != 0,
+        slots: 1_usize.checked_shl(slots.into())?,
+        always_notifies: notifies != 0,
+        client_sleeps: sleeps != 0,
+    };
+    let fits = terms.size <= Workload::MAX_SIZE
+        && terms.slots <= Workload::MAX_IN_FLIGHT
+        && terms.size * terms.slots <= MAX_WINDOW_BYTES;
+    fits.then_some(terms)
+}
+
+const IDLES: [Idle; 3] = [Idle::Spin, Idle::Adaptive, Idle::Sleep];
 const PAGES: [Pages; 4] = [Pages::Ordinary, Pages::Transparent, Pages::Huge2MiB, Pages::Huge1GiB];
 
-impl Placement {
-    pub(crate) fn encode(worker: &WorkerReport) -> Vec<u8> {
-        let idle = IDLES.iter().position(|(idle, _)| *idle == worker.idle).unwrap_or(0);
-        let pages = PAGES.iter().position(|pages| *pages == worker.pool.pages).unwrap_or(0);
-        let core = worker.core.map_or(u16::MAX, |core| core as u16).to_le_bytes();
-        vec![MAGIC, VERSION, idle as u8, pages as u8, core[0], core[1]]
-    }
+pub(crate) fn encode_worker(worker: &WorkerReport) -> Vec<u8> {
+    let idle = IDLES.iter().position(|idle| *idle == worker.idle).unwrap_or(0);
+    let pages = PAGES.iter().position(|pages| *pages == worker.pool.pages).unwrap_or(0);
+    let core = worker.core.map_or(u16::MAX, |core| core as u16).to_le_bytes();
+    vec![MAGIC, VERSION, idle as u8, pages as u8, core[0], core[1]]
+}
 
-    pub(crate) fn decode(hello: &[u8]) -> Option<Self> {
-        let &[MAGIC, VERSION, idle, pages, low, high] = hello.first_chunk()? else { return None };
-        let pages = *PAGES.get(usize::from(pages))?;
-        Some(Self {
-            core: Some(u16::from_le_bytes([low, high]))
-                .filter(|core| *core != u16::MAX)
-                .map(usize::from),
-            idle: IDLES.get(usize::from(idle))?.1.to_owned(),
-            page_size: pages.size(),
-            pages: pages.to_string(),
-        })
-    }
+pub(crate) fn decode_worker(hello: &[u8]) -> Option<Placement> {
+    let &[MAGIC, VERSION, idle, pages, low, high] = hello.first_chunk()? else { return None };
+    let core = Some(u16::from_le_bytes([low, high])).filter(|core| *core != u16::MAX);
+    let (idle, pages) = (IDLES.get(usize::from(idle))?, PAGES.get(usize::from(pages))?);
+    Some(Placement::new(core.map(usize::from), *idle, *pages))
 }
 
 pub(crate) fn read_tally(header: &[u8]) -> u64 {
@@ -189,4 +149,24 @@ pub(crate) fn send_payload(
             bytes.len()
         },
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hello_reads_back_unless_it_is_cut_or_asks_too_much() {
+        let mut workload = Workload::new(Mode::Latency, Op::Write, 4096);
+        workload.in_flight = Some(5);
+        let terms = workload.terms(Idle::Sleep);
+        for purpose in [Purpose::Silence, Purpose::Traffic(terms)] {
+            let hello = purpose.encode();
+            assert_eq!(Purpose::decode(&hello), Ok(purpose));
+            assert!(Purpose::decode(&hello[..hello.len() - 1]).is_err());
+        }
+        for greedy in [Terms { slots: 1 << 63, ..terms }, Terms { size: 1 << 30, ..terms }] {
+            assert!(Purpose::decode(&Purpose::Traffic(greedy).encode()).is_err());
+        }
+    }
 }

@@ -6,8 +6,8 @@ use sidelane::{
 };
 
 use crate::payload::{Pattern, Target};
-use crate::protocol::{read_tally, send_payload, write_payload};
-use crate::{Mode, Op, Placement, Workload};
+use crate::protocol::{Purpose, Terms, encode_worker, read_tally, send_payload, write_payload};
+use crate::{Mode, Op};
 
 /// A handler that serves any number of benchmark runs, at once or in turn.
 pub struct Server {
@@ -20,9 +20,8 @@ pub struct Server {
 
 struct Session {
     conn: ConnId,
-    workload: Workload,
+    terms: Terms,
     pattern: Pattern,
-    client_sleeps: bool,
     target: Option<Target>,
     client_window: Option<RemoteWindow>,
     received: u64,
@@ -34,33 +33,29 @@ struct Session {
 impl Server {
     /// The handler for this worker.
     pub fn new(worker: &WorkerReport) -> Self {
-        let (hello, sleeps) = (Placement::encode(worker), worker.idle != sidelane::Idle::Spin);
+        let (hello, sleeps) = (encode_worker(worker), worker.idle != sidelane::Idle::Spin);
         Self { sessions: PerConnection::new(), watched: Vec::new(), hello, sleeps }
     }
 
     #[cold]
     fn admit(&mut self, cx: &mut Context<'_>, request: Request) {
-        let prepared = Workload::decode(&request.peer().data).map_err(str::to_owned).and_then(
-            |(workload, sleeps)| {
-                let (window, target) = prepare(cx, &workload).map_err(|error| error.to_string())?;
-                Ok((workload, sleeps, window, target))
-            },
-        );
-        let (workload, client_sleeps, window, target) = match prepared {
-            Ok(prepared) => prepared,
-            Err(why) => {
-                return drop(
-                    request.reject(1, &why.as_bytes()[..why.len().min(Request::MAX_ANSWER)]),
-                );
+        let terms = match Purpose::decode(&request.peer().data) {
+            Ok(Purpose::Traffic(terms)) => terms,
+            Ok(Purpose::Silence) => {
+                return drop(cx.accept_with(request, &Hello::new().data(&self.hello)));
             }
+            Err(why) => return reject(request, why),
+        };
+        let (window, target) = match prepare(cx, &terms) {
+            Ok(prepared) => prepared,
+            Err(error) => return reject(request, &error.to_string()),
         };
         let hello = window.iter().fold(Hello::new().data(&self.hello), Hello::window);
         let Ok(conn) = cx.accept_with(request, &hello) else { return };
         let session = Session {
             conn,
-            workload,
-            pattern: workload.pattern(),
-            client_sleeps,
+            terms,
+            pattern: terms.pattern(),
             target,
             client_window: None,
             received: 0,
@@ -76,10 +71,10 @@ impl Server {
         match event {
             Event::Request(request) => self.admit(cx, request),
             Event::Connected { conn, window, .. } => {
-                if let Some(Session { workload, client_window, .. }) = self.sessions.get_mut(conn) {
+                if let Some(Session { terms, client_window, .. }) = self.sessions.get_mut(conn) {
                     *client_window = window;
-                    if (workload.op, workload.mode) == (Op::Write, Mode::Latency)
-                        && !workload.notifies(self.sleeps)
+                    if (terms.op, terms.mode) == (Op::Write, Mode::Latency)
+                        && !terms.notifies(self.sleeps)
                     {
                         self.watched.push(conn);
                     }
@@ -109,30 +104,34 @@ impl Server {
     }
 }
 
+fn reject(request: Request, why: &str) {
+    let _ = request.reject(1, &why.as_bytes()[..why.len().min(Request::MAX_ANSWER)]);
+}
+
 /// The window to offer, and the means of checking what is written to it.
 fn prepare(
     cx: &mut Context<'_>,
-    workload: &Workload,
+    terms: &Terms,
 ) -> sidelane::Result<(Option<Window>, Option<Target>)> {
-    if workload.mode == Mode::Latency
-        && matches!(workload.op, Op::Send | Op::Write)
-        && let Err(error @ Error::TooLarge { .. }) = cx.alloc(workload.size)
+    if terms.mode == Mode::Latency
+        && matches!(terms.op, Op::Send | Op::Write)
+        && let Err(error @ Error::TooLarge { .. }) = cx.alloc(terms.size)
     {
         return Err(error);
     }
-    Ok(match workload.op {
+    Ok(match terms.op {
         Op::Send => (None, None),
         Op::Atomic => (Some(Window::new(8, Rights::ATOMIC)?), None),
         Op::Write => {
-            let target = Target::new(workload.pattern(), workload.slots())?;
+            let target = Target::new(terms.pattern(), terms.slots)?;
             (Some(target.window.clone()), Some(target))
         }
         Op::Read => {
-            let window = Window::new((workload.size * workload.slots()).max(1), Rights::READ)?;
-            let mut payload = vec![0; workload.size];
-            for slot in 0..workload.slots() {
-                workload.pattern().fill(&mut payload, slot as u64 + 1);
-                window.write(slot * workload.size, &payload)?;
+            let window = Window::new((terms.size * terms.slots).max(1), Rights::READ)?;
+            let mut payload = vec![0; terms.size];
+            for slot in 0..terms.slots {
+                terms.pattern().fill(&mut payload, slot as u64 + 1);
+                window.write(slot * terms.size, &payload)?;
             }
             (Some(window), None)
         }
@@ -149,7 +148,7 @@ impl Handler for Server {
         }
         session.received += 1;
         session.errors += u64::from(!session.pattern.holds(&message, session.received));
-        if session.workload.mode == Mode::Latency {
+        if session.terms.mode == Mode::Latency {
             match send_payload(cx, session.conn, session.pattern, session.answered + 1) {
                 Ok(()) => session.answered += 1,
                 Err(_) => session.answer(cx),
@@ -175,14 +174,13 @@ impl Handler for Server {
 
 impl Session {
     fn has_write(&mut self, sequence: u64) -> bool {
-        let slots = self.workload.slots() as u64;
-        let slot = if slots == 1 { 0 } else { (sequence % slots) as usize };
+        let slot = self.terms.slot(sequence);
         self.target.as_mut().is_some_and(|target| target.holds(slot, sequence))
     }
 
     #[cold]
     fn tally(&mut self, cx: &mut Context<'_>, last: u64) {
-        self.errors += match (self.workload.op, self.workload.mode, self.workload.verify) {
+        self.errors += match (self.terms.op, self.terms.mode, self.terms.verify) {
             (Op::Read | Op::Atomic, ..) => 0,
             (Op::Write, Mode::Stream, false) => u64::from(!self.has_write(last)),
             _ => last.abs_diff(self.received),
@@ -202,17 +200,17 @@ impl Session {
     fn try_answer(&mut self, cx: &mut Context<'_>) -> sidelane::Result<()> {
         while self.answered < self.received {
             let sequence = self.answered + 1;
-            match (self.workload.op, self.workload.mode, &self.client_window) {
+            match (self.terms.op, self.terms.mode, &self.client_window) {
                 (Op::Send, Mode::Latency, _) => {
                     send_payload(cx, self.conn, self.pattern, sequence)?
                 }
                 (Op::Write, Mode::Latency, Some(window)) => {
                     write_payload(
                         cx,
-                        (window, 0),
+                        (window, self.terms.slot(sequence)),
                         self.pattern,
                         sequence,
-                        self.workload.notifies(self.client_sleeps),
+                        self.terms.notifies(self.terms.client_sleeps),
                     )?;
                 }
                 // The slot has been checked, and may be written again.

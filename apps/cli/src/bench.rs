@@ -1,5 +1,6 @@
 //! `sidelane bench latency`, `rate` and `bandwidth`.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use clap::Args;
@@ -11,6 +12,7 @@ use sidelane_bench::{Length, Mode, Op, Workload};
 use crate::WorkerOptions;
 use crate::failure::{Failure, log, print};
 use crate::serve::ChildServer;
+use crate::values::{parse_rate, parse_size};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(2);
 
@@ -31,6 +33,18 @@ pub struct Options {
     /// How long to run, such as 5s [default: 2s]
     #[arg(long, conflicts_with = "count", value_parser = parse_length, allow_hyphen_values = true)]
     duration: Option<Duration>,
+    /// Send on a schedule, such as 1000 or 1M, and time each from when it was due [default: as fast as it goes]
+    #[arg(long, value_name = "PER_SECOND", value_parser = parse_rate, allow_hyphen_values = true)]
+    rate: Option<f64>,
+    /// The connections that the traffic goes round
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse_count, allow_hyphen_values = true)]
+    connections: u64,
+    /// Further connections, which stay silent
+    #[arg(long, value_name = "N", default_value = "0", value_parser = parse_number, allow_hyphen_values = true)]
+    idle_connections: u64,
+    /// The most that are unfinished at once [default: 1 for latency without --rate]
+    #[arg(long, value_name = "N", value_parser = parse_count, allow_hyphen_values = true)]
+    in_flight: Option<u64>,
     /// The client's core, then that of the server it starts [default: picked]
     #[arg(long, value_name = "A[,B]", value_parser = parse_cores, allow_hyphen_values = true)]
     cores: Option<Cores>,
@@ -52,9 +66,8 @@ fn op_parser() -> impl TypedValueParser<Value = Op> {
     PossibleValuesParser::new(Op::ALL.map(Op::name)).try_map(named)
 }
 
-fn parse_size(text: &str) -> Result<usize, String> {
-    let size = sidelane::parse_size(text).map_err(|error| error.to_string())?;
-    if size <= Workload::MAX_SIZE { Ok(size) } else { Err("the most is 1GiB".to_owned()) }
+fn parse_number(text: &str) -> Result<u64, &'static str> {
+    text.trim().replace('_', "").parse().map_err(|_| "write a whole number")
 }
 
 fn parse_count(text: &str) -> Result<u64, &'static str> {
@@ -91,11 +104,16 @@ pub fn run(options: &Options, mode: Mode, default_size: usize) -> Result<(), Fai
             "the second of --cores is for a server that this starts, so --connect leaves it unused",
         );
     }
-    let length = options
+    workload.rate = options.rate;
+    workload.connections = options.connections as usize;
+    workload.idle_connections = options.idle_connections as usize;
+    workload.in_flight = options.in_flight.map(|most| most as usize);
+    workload.length = options
         .count
         .map_or(Length::Time(options.duration.unwrap_or(DEFAULT_DURATION)), Length::Count);
     let [client_core, server_core] = choose_cores(options, &config)?;
     let config = options.worker.apply(&config, Some(client_core)).build()?;
+    workload.check(&config)?;
 
     let server;
     let address = match &options.connect {
@@ -105,7 +123,7 @@ pub fn run(options: &Options, mode: Mode, default_size: usize) -> Result<(), Fai
             &server.address
         }
     };
-    let report = sidelane_bench::run(&config, address, workload, length)?;
+    let report = sidelane_bench::run(&config, address, &workload, |_| ControlFlow::Continue(()))?;
     report.warnings.iter().for_each(|warning| log(format_args!("client: {warning}")));
     if options.json {
         print(format_args!(
@@ -115,10 +133,7 @@ pub fn run(options: &Options, mode: Mode, default_size: usize) -> Result<(), Fai
     } else {
         print(&report)?;
     }
-    match report.errors {
-        0 => Ok(()),
-        errors => Err(Failure::Run(format!("{errors} payloads were wrong or missing"))),
-    }
+    report.fault().map_or(Ok(()), |fault| Err(Failure::Run(fault)))
 }
 
 /// The client's core and the server's: from `--cores`, else from the configuration, else picked.

@@ -4,12 +4,14 @@ mod bench;
 mod doctor;
 mod failure;
 mod serve;
+mod values;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use failure::Failure;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sidelane::{Config, ConfigBuilder, Idle};
 use sidelane_bench::Mode;
 
@@ -34,7 +36,7 @@ enum Command {
 enum Bench {
     /// Serve any number of runs until stopped
     Serve(serve::Options),
-    /// Time round trips, one at a time
+    /// Time round trips
     Latency(bench::Options),
     /// Stream small payloads one way
     Rate(bench::Options),
@@ -78,8 +80,20 @@ impl WorkerOptions {
     }
 }
 
+/// A connection takes several descriptors, and the usual soft limit is only 1,024.
+fn raise_descriptor_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    // If this fails and the limit is reached, that error names it.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
 fn run() -> Result<(), Failure> {
-    match Cli::try_parse()?.command {
+    let command = Cli::try_parse()?.command;
+    // The doctor reports the limit that a service would get.
+    if matches!(command, Command::Bench(_)) {
+        raise_descriptor_limit();
+    }
+    match command {
         Command::Doctor(options) => doctor::run(&options),
         Command::Bench(Bench::Serve(options)) => serve::run(&options),
         Command::Bench(Bench::Latency(options)) => bench::run(&options, Mode::Latency, 32),

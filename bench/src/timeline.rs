@@ -1,0 +1,76 @@
+//! A run's histograms over time, in bounded memory.
+
+use hdrhistogram::Histogram;
+use hdrhistogram::serialization::{Deserializer, Serializer, V2Serializer};
+
+/// An hour. Longer times are recorded as this.
+const LONGEST_NS: u64 = 3_600_000_000_000;
+/// Beyond this many, neighbours are merged.
+pub(crate) const MAX_INTERVALS: usize = 300;
+
+/// A histogram of nanoseconds.
+pub(crate) type Times = Histogram<u64>;
+
+pub(crate) fn empty_times() -> Times {
+    Histogram::new_with_bounds(1, LONGEST_NS, 3).expect("the bounds are valid")
+}
+
+/// The time at the nearest rank, as HdrHistogram's C and Python implementations choose it.
+pub(crate) fn time_at(times: &Times, quantile: f64) -> u64 {
+    let count = times.len().max(1) as f64;
+    let rank = (quantile * count).round().max(1.0);
+    times.value_at_quantile((rank - 0.5) / count)
+}
+
+/// Part of a run, counted from its start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub(crate) from_ns: u64,
+    pub(crate) until_ns: u64,
+}
+
+/// The intervals in which something was recorded, each packed into a few kilobytes.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Timeline(Vec<(Span, Box<[u8]>)>);
+
+impl Timeline {
+    pub(crate) fn push(&mut self, span: Span, times: &Times) {
+        if !times.is_empty() {
+            self.0.push((span, pack(times)));
+        }
+        if self.0.len() > MAX_INTERVALS {
+            self.merge_narrowest_pair();
+        }
+    }
+
+    /// One pair at a time, so that this thread never keeps a core from a worker for long.
+    fn merge_narrowest_pair(&mut self) {
+        let joined = |at: usize| Span { until_ns: self.0[at + 1].0.until_ns, ..self.0[at].0 };
+        let pairs = (0..self.0.len() - 1).map(|at| (at, joined(at)));
+        let Some((at, span)) = pairs.min_by_key(|(_, span)| span.until_ns - span.from_ns) else {
+            return;
+        };
+        let (_, later) = self.0.remove(at + 1);
+        self.0[at] = (span, pack(&(unpack(&self.0[at].1) + unpack(&later))));
+    }
+
+    pub(crate) fn intervals(&self) -> impl Iterator<Item = (Span, Times)> {
+        self.0.iter().map(|(span, packed)| (*span, unpack(packed)))
+    }
+
+    pub(crate) fn total(&self) -> Times {
+        self.intervals().fold(empty_times(), |total, (_, times)| total + times)
+    }
+}
+
+fn pack(times: &Times) -> Box<[u8]> {
+    let mut packed = Vec::new();
+    V2Serializer::new()
+        .serialize(times, &mut packed)
+        .expect("the counts fit, and so does a vector");
+    packed.into()
+}
+
+fn unpack(mut packed: &[u8]) -> Times {
+    Deserializer::new().deserialize(&mut packed).expect("it was packed here")
+}
