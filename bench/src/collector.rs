@@ -62,6 +62,7 @@ impl Collector {
             }
         };
         self.keep(&last);
+        self.timeline.absorb_sliver();
         Recording {
             timeline: self.timeline,
             elapsed_ns: last.span.until_ns,
@@ -113,10 +114,20 @@ mod tests {
         drop(recorder);
         let timeline = collector.finish().timeline;
         let spans: Vec<_> = timeline.intervals().map(|(span, _)| span).collect();
-        assert_eq!((spans.len(), timeline.total().len()), (MAX_INTERVALS, 3900));
+        assert!(spans.len() <= MAX_INTERVALS && timeline.total().len() == 3900);
         assert!(spans.windows(2).all(|pair| pair[0].until_ns <= pair[1].from_ns));
         let (span, _) = timeline.intervals().find(|(_, times)| times.max() > MS).unwrap();
         assert!(span.from_ns == stall.end * MS && span.until_ns <= 46_000 * MS, "{span:?}");
+    }
+
+    #[test]
+    fn progress_stays_fresh_when_intervals_have_grown_long() {
+        let (mut recorder, collector) = Recorder::new();
+        let a_day_in = recorder.start() + 86_400_000 * MS;
+        for count in 1..=5 {
+            recorder.record(a_day_in, a_day_in + count * 200 * MS);
+            assert_eq!(collector.progress().unwrap().0, count);
+        }
     }
 
     #[test]

@@ -7,11 +7,14 @@
 //! | Time anything | A [`Clock`], a [`Recorder`] on the measuring thread, and its [`Collector`] on another |
 //! | Send at a fixed rate | An [`OpenLoop`] in your handler |
 //! | Print the outcome | A [`Report`] |
+//! | Keep it as files and plots | [`Results`] and an [`OutDir`] |
+//! | Overlay kept results | A [`Comparison`] |
 
 mod client;
 mod clock;
 mod collector;
 mod open_loop;
+mod output;
 mod payload;
 mod protocol;
 mod recorder;
@@ -25,6 +28,7 @@ mod workload;
 pub use clock::Clock;
 pub use collector::Collector;
 pub use open_loop::OpenLoop;
+pub use output::{Comparison, FileError, OutDir, Results};
 pub use recorder::Recorder;
 pub use report::{Percentiles, Placement, Rate, Report};
 pub use run::{Failure, Progress, run};

@@ -35,7 +35,9 @@ const SPARE_HISTOGRAMS: usize = 8;
 #[derive(Debug)]
 pub struct Recorder {
     times: Times,
-    /// The current interval, by the clock. Until the start it never ends.
+    /// When next to update the gauge and see whether the interval has ended. Never, until the start.
+    ticks_at: u64,
+    /// The current interval, by the clock.
     from: u64,
     until: u64,
     /// The time of the latest record, and so the end of the measurement.
@@ -67,7 +69,7 @@ pub(crate) struct Summary {
     pub(crate) is_interrupted: bool,
 }
 
-/// How far the measurement is, written once an interval.
+/// How far the measurement is, written ten times a second.
 #[derive(Debug, Default)]
 pub(crate) struct Gauge {
     /// 0 until the start.
@@ -87,8 +89,9 @@ impl Recorder {
         let now = clock.now();
         let recorder = Self {
             times: empty_times(),
+            ticks_at: u64::MAX,
             from: now,
-            until: u64::MAX,
+            until: now,
             latest: now,
             handed_count: 0,
             summary: Summary {
@@ -114,6 +117,7 @@ impl Recorder {
         let now = self.clock.now();
         (self.summary.started_at, self.from, self.latest) = (now, now, now);
         (self.until, self.handed_count) = (now + SHORTEST_INTERVAL_NS, 0);
+        self.ticks_at = self.until;
         self.gauge.started_at.store(now.max(1), Ordering::Relaxed);
         now
     }
@@ -139,13 +143,22 @@ impl Recorder {
 
     #[inline(always)]
     fn move_to(&mut self, now: u64) {
-        if now >= self.until {
-            self.hand_over(now);
+        if now >= self.ticks_at {
+            self.tick(now);
         }
         self.latest = now;
     }
 
     #[cold]
+    fn tick(&mut self, now: u64) {
+        // One more for the record that is being made, so that even the slowest run is seen to move.
+        self.gauge.count.store(self.handed_count + self.times.len() + 1, Ordering::Relaxed);
+        if now >= self.until {
+            self.hand_over(now);
+        }
+        self.ticks_at = self.until.min(now + SHORTEST_INTERVAL_NS);
+    }
+
     fn hand_over(&mut self, now: u64) {
         let started_at = self.summary.started_at;
         // Intervals widen as the run goes on, in step with the collector's merging of older ones.
@@ -153,8 +166,6 @@ impl Recorder {
         let width = (elapsed / SHORTEST_INTERVAL_NS / MAX_INTERVALS as u64 + 1).next_power_of_two()
             * SHORTEST_INTERVAL_NS;
         let from = (now - elapsed % width).max(self.until);
-        // One more for the record that is being made, so that even the slowest run is seen to move.
-        self.gauge.count.store(self.handed_count + self.times.len() + 1, Ordering::Relaxed);
         if self.times.is_empty() {
             self.from = from;
         } else if let Ok(empty) = self.emptied.pop() {

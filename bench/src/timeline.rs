@@ -29,6 +29,12 @@ pub(crate) struct Span {
     pub(crate) until_ns: u64,
 }
 
+impl Span {
+    pub(crate) fn length_ns(self) -> u64 {
+        self.until_ns - self.from_ns
+    }
+}
+
 /// The intervals in which something was recorded, each packed into a few kilobytes.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Timeline(Vec<(Span, Box<[u8]>)>);
@@ -43,14 +49,29 @@ impl Timeline {
         }
     }
 
+    /// The end of a run leaves a sliver with a few times, whose percentiles would mislead.
+    pub(crate) fn absorb_sliver(&mut self) {
+        if let [.., (before, _), (last, _)] = self.0[..]
+            && before.until_ns == last.from_ns
+            && last.length_ns() < before.length_ns() / 2
+        {
+            self.merge_with_next(self.0.len() - 2);
+        }
+    }
+
     /// One pair at a time, so that this thread never keeps a core from a worker for long.
     fn merge_narrowest_pair(&mut self) {
-        let joined = |at: usize| Span { until_ns: self.0[at + 1].0.until_ns, ..self.0[at].0 };
-        let pairs = (0..self.0.len() - 1).map(|at| (at, joined(at)));
-        let Some((at, span)) = pairs.min_by_key(|(_, span)| span.until_ns - span.from_ns) else {
-            return;
-        };
-        let (_, later) = self.0.remove(at + 1);
+        if let Some(at) = (0..self.0.len() - 1).min_by_key(|at| self.joined(*at).length_ns()) {
+            self.merge_with_next(at);
+        }
+    }
+
+    fn joined(&self, at: usize) -> Span {
+        Span { until_ns: self.0[at + 1].0.until_ns, ..self.0[at].0 }
+    }
+
+    fn merge_with_next(&mut self, at: usize) {
+        let (span, (_, later)) = (self.joined(at), self.0.remove(at + 1));
         self.0[at] = (span, pack(&(unpack(&self.0[at].1) + unpack(&later))));
     }
 

@@ -1,20 +1,20 @@
 //! `sidelane bench latency`, `rate` and `bandwidth`.
 
-use std::ops::ControlFlow;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use sidelane::polling::{Topology, allowed_cores, check_core, parse_core_list};
 use sidelane::{Address, Config, Policy};
-use sidelane_bench::{Length, Mode, Op, Workload};
+use sidelane_bench::{Length, Mode, Op, OutDir, Progress, Report, Results, Workload};
 
 use crate::WorkerOptions;
-use crate::failure::{Failure, log, print};
+use crate::cores::{self, Cores, parse_cores};
+use crate::failure::{Failure, announce_page, log, print};
 use crate::serve::ChildServer;
-use crate::values::{parse_rate, parse_size};
-
-const DEFAULT_DURATION: Duration = Duration::from_secs(2);
+use crate::sweep::{MAX_RUNS, Sweep};
+use crate::values::{op_parser, parse_count, parse_length, parse_number, parse_rates, parse_sizes};
+use crate::watch::Watch;
 
 #[derive(Args)]
 pub struct Options {
@@ -24,18 +24,18 @@ pub struct Options {
     /// The operation to time
     #[arg(long, default_value = "send", value_parser = op_parser())]
     op: Op,
-    /// The bytes in each, such as 32 or 4KiB [default: 32, and 1MiB for bandwidth]
-    #[arg(long, value_parser = parse_size, allow_hyphen_values = true)]
-    size: Option<usize>,
+    /// The bytes in each, such as 32 or 4KiB. 8,64 or 8..1MiB makes a sweep [default: 32, and 1MiB for bandwidth]
+    #[arg(long, value_parser = parse_sizes, allow_hyphen_values = true)]
+    size: Option<Sweep>,
     /// How many to time
     #[arg(long, value_name = "N", value_parser = parse_count, allow_hyphen_values = true)]
     count: Option<u64>,
     /// How long to run, such as 5s [default: 2s]
     #[arg(long, conflicts_with = "count", value_parser = parse_length, allow_hyphen_values = true)]
     duration: Option<Duration>,
-    /// Send on a schedule, such as 1000 or 1M, and time each from when it was due [default: as fast as it goes]
-    #[arg(long, value_name = "PER_SECOND", value_parser = parse_rate, allow_hyphen_values = true)]
-    rate: Option<f64>,
+    /// Send on a schedule, such as 1000 or 1M, and time each from when it was due. 1k,5k or 1k..1Mx10 makes a sweep [default: as fast as it goes]
+    #[arg(long, value_name = "PER_SECOND", value_parser = parse_rates, allow_hyphen_values = true)]
+    rate: Option<Sweep>,
     /// The connections that the traffic goes round
     #[arg(long, value_name = "N", default_value = "1", value_parser = parse_count, allow_hyphen_values = true)]
     connections: u64,
@@ -54,67 +54,64 @@ pub struct Options {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Keep the results in this directory, with histograms, plots and a page
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
     #[command(flatten)]
     worker: WorkerOptions,
 }
 
-#[derive(Clone)]
-struct Cores(Vec<usize>);
-
-fn op_parser() -> impl TypedValueParser<Value = Op> {
-    let named = |name: String| Op::ALL.into_iter().find(|op| op.name() == name).ok_or("unknown");
-    PossibleValuesParser::new(Op::ALL.map(Op::name)).try_map(named)
-}
-
-fn parse_number(text: &str) -> Result<u64, &'static str> {
-    text.trim().replace('_', "").parse().map_err(|_| "write a whole number")
-}
-
-fn parse_count(text: &str) -> Result<u64, &'static str> {
-    text.replace('_', "")
-        .parse()
-        .ok()
-        .filter(|count| *count > 0)
-        .ok_or("write a whole number of at least 1")
-}
-
-fn parse_length(text: &str) -> Result<Duration, String> {
-    let time = sidelane::parse_duration(text).map_err(|error| error.to_string())?;
-    if time.is_zero() { Err("write a time above zero, such as 5s".to_owned()) } else { Ok(time) }
-}
-
-fn parse_cores(text: &str) -> Result<Cores, String> {
-    let cores = parse_core_list(text).map_err(|error| error.to_string())?;
-    if cores.len() <= 2 {
-        Ok(Cores(cores))
-    } else {
-        Err("name one core or two, such as 2,3".to_owned())
+impl Options {
+    /// Every rate at every size.
+    fn workloads(&self, mode: Mode, default_size: usize) -> Result<Vec<Workload>, Failure> {
+        let sizes = self.size.clone().map_or(vec![default_size as f64], |sizes| sizes.0);
+        let rates = self
+            .rate
+            .as_ref()
+            .map_or(vec![None], |rates| rates.0.iter().copied().map(Some).collect());
+        let runs = sizes.len() * rates.len();
+        if runs > MAX_RUNS {
+            return Err(Failure::Usage(format!(
+                "--size and --rate make {runs} runs together, and a sweep has at most {MAX_RUNS}"
+            )));
+        }
+        if self.op == Op::Atomic && sizes.len() > 1 {
+            return Err(Failure::usage(
+                "--size: an atomic operation is always of 8 bytes, so there is nothing to sweep",
+            ));
+        } else if self.op == Op::Atomic && self.size.is_some() && sizes != [8.0] {
+            log("an atomic operation is always of 8 bytes, so --size has no effect");
+        }
+        let workload = |size: f64, rate| {
+            let mut workload = Workload::new(mode, self.op, size as usize);
+            let length = self.count.map(Length::Count).or(self.duration.map(Length::Time));
+            workload.length = length.unwrap_or(workload.length);
+            (workload.rate, workload.verify) = (rate, self.verify);
+            workload.connections = self.connections as usize;
+            workload.idle_connections = self.idle_connections as usize;
+            workload.in_flight = self.in_flight.map(|most| most as usize);
+            workload.keeps_timeline = self.out.is_some();
+            workload
+        };
+        Ok(sizes.iter().flat_map(|size| rates.iter().map(|rate| workload(*size, *rate))).collect())
     }
 }
 
 pub fn run(options: &Options, mode: Mode, default_size: usize) -> Result<(), Failure> {
     let config = options.worker.load()?;
-    let mut workload = Workload::new(mode, options.op, options.size.unwrap_or(default_size));
-    workload.verify = options.verify;
-    if options.size.is_some_and(|size| size != workload.size) {
-        log("an atomic operation is always of 8 bytes, so --size has no effect");
-    }
+    let workloads = options.workloads(mode, default_size)?;
     if options.connect.is_some() && options.cores.as_ref().is_some_and(|cores| cores.0.len() > 1) {
         log(
             "the second of --cores is for a server that this starts, so --connect leaves it unused",
         );
     }
-    workload.rate = options.rate;
-    workload.connections = options.connections as usize;
-    workload.idle_connections = options.idle_connections as usize;
-    workload.in_flight = options.in_flight.map(|most| most as usize);
-    workload.length = options
-        .count
-        .map_or(Length::Time(options.duration.unwrap_or(DEFAULT_DURATION)), Length::Count);
-    let [client_core, server_core] = choose_cores(options, &config)?;
+    let cores @ [client_core, server_core] =
+        cores::choose(options.cores.as_ref(), &options.worker, &config)?;
     let config = options.worker.apply(&config, Some(client_core)).build()?;
-    workload.check(&config)?;
+    workloads.iter().try_for_each(|workload| workload.check(&config))?;
+    let out = options.out.as_ref().map(OutDir::prepare).transpose().map_err(Failure::usage)?;
 
+    let watch = Watch::start(workloads.len())?;
     let server;
     let address = match &options.connect {
         Some(address) => address,
@@ -123,45 +120,66 @@ pub fn run(options: &Options, mode: Mode, default_size: usize) -> Result<(), Fai
             &server.address
         }
     };
-    let report = sidelane_bench::run(&config, address, &workload, |_| ControlFlow::Continue(()))?;
-    report.warnings.iter().for_each(|warning| log(format_args!("client: {warning}")));
-    if options.json {
-        print(format_args!(
-            "{}\n",
-            serde_json::to_string(&report).map_err(|error| Failure::Run(error.to_string()))?
-        ))?;
-    } else {
-        print(&report)?;
+    // A worker that is not pinned would inherit the narrower choice.
+    if config.pinning() != Policy::Off {
+        cores::keep_off(&cores);
     }
-    report.fault().map_or(Ok(()), |fault| Err(Failure::Run(fault)))
+    let mut reports = Vec::new();
+    let measured = measure(&config, address, &workloads, &watch, &mut reports);
+    watch.clear();
+
+    // Whatever ended a sweep, the runs before it are kept.
+    if !reports.is_empty() {
+        let mut results = Results::new(&config, reports);
+        results.planned_runs = workloads.len();
+        deliver(&results, options.json, out)?;
+        return measured.and_then(|()| judge(&results));
+    }
+    measured
 }
 
-/// The client's core and the server's: from `--cores`, else from the configuration, else picked.
-fn choose_cores(options: &Options, config: &Config) -> Result<[usize; 2], Failure> {
-    let (named, place) = match (&options.cores, &options.worker.config) {
-        (Some(Cores(cores)), _) => (&cores[..], "--cores".to_owned()),
-        (None, path) => (
-            config.cores(),
-            format!("{}: workers.cores", path.clone().unwrap_or_default().display()),
-        ),
-    };
-    let (allowed, topology) = (allowed_cores(), Topology::detect());
-    if config.pinning() == Policy::Require {
-        let check = |core: &usize| {
-            check_core(*core, &allowed).map_err(|cause| Failure::Usage(format!("{place}: {cause}")))
+fn measure(
+    config: &Config,
+    address: &Address,
+    workloads: &[Workload],
+    watch: &Watch,
+    reports: &mut Vec<Report>,
+) -> Result<(), Failure> {
+    for (at, workload) in workloads.iter().enumerate() {
+        let show = |progress| watch.show(at, workload, progress);
+        let outcome = if watch.is_interrupted() {
+            Err(sidelane_bench::Failure::Interrupted)
+        } else {
+            // A short run is over before it is first watched.
+            let _ = show(Progress::default());
+            sidelane_bench::run(config, address, workload, show)
         };
-        named.iter().take(2).try_for_each(check)?;
+        match outcome {
+            Err(sidelane_bench::Failure::Interrupted) if at > 0 => {
+                return Err(Failure::Run("the sweep was interrupted".to_owned()));
+            }
+            outcome => reports.push(outcome?),
+        }
     }
-    let other_than = |taken: &[usize]| {
-        let apart = topology.pick(1, None, taken).ok().map(|picked| picked[0]);
-        apart
-            .or_else(|| allowed.iter().copied().find(|core| !taken.contains(core)))
-            .unwrap_or(allowed[0])
-    };
-    Ok(match *named {
-        [client, server, ..] => [client, server],
-        [client] => [client, other_than(&[client])],
-        // The server gets the first choice, as a `bench serve` of its own would take it.
-        [] => [other_than(&[other_than(&[])]), other_than(&[])],
-    })
+    Ok(())
+}
+
+/// Prints the results and writes their files. A failure of one does not prevent the other.
+fn deliver(results: &Results, as_json: bool, out: Option<OutDir>) -> Result<(), Failure> {
+    let warnings: BTreeSet<_> = results.runs.iter().flat_map(|run| &run.warnings).collect();
+    warnings.iter().for_each(|warning| log(format_args!("client: {warning}")));
+    let printed = print(if as_json { results.to_json() + "\n" } else { results.to_string() });
+    out.map_or(Ok(()), |out| announce_page(out.write(results))).and(printed)
+}
+
+fn judge(results: &Results) -> Result<(), Failure> {
+    let faults: Vec<String> = results.runs.iter().filter_map(Report::fault).collect();
+    match (faults.first(), results.planned_runs) {
+        (None, _) => Ok(()),
+        (Some(fault), 1) => Err(Failure::Run(fault.clone())),
+        (Some(fault), runs) => Err(Failure::Run(format!(
+            "{} of {runs} runs failed; in the first, {fault}",
+            faults.len()
+        ))),
+    }
 }

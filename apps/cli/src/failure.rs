@@ -2,9 +2,11 @@
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind as Clap;
+use sidelane_bench::FileError;
 
 pub enum Failure {
     /// The run failed.
@@ -16,19 +18,34 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub fn usage(message: impl Display) -> Self {
+        Self::Usage(message.to_string())
+    }
+
+    pub fn signals(error: std::io::Error) -> Self {
+        Self::Run(format!("cannot catch signals: {error}"))
+    }
+
     pub fn report(self) -> ExitCode {
         let (message, status) = match self {
             Self::Run(message) => (message, 1),
             Self::Usage(message) => (message, 2),
             Self::Reported(status) => return status.into(),
         };
-        log(message.replace(char::is_control, " "));
+        log(message);
         status.into()
     }
 }
 
 pub fn log(message: impl Display) {
-    let _ = writeln!(std::io::stderr(), "sidelane: {message}");
+    let line = message.to_string().replace(char::is_control, " ");
+    let _ = writeln!(std::io::stderr(), "sidelane: {line}");
+}
+
+pub fn announce_page(written: Result<PathBuf, FileError>) -> Result<(), Failure> {
+    let page = written.map_err(|error| Failure::Run(error.to_string()))?;
+    log(format_args!("the report is {}", page.display()));
+    Ok(())
 }
 
 /// Prints a result. A reader that has had enough, such as `head`, is no failure.

@@ -1,10 +1,14 @@
 //! The `sidelane` command.
 
 mod bench;
+mod cores;
 mod doctor;
 mod failure;
+mod report;
 mod serve;
+mod sweep;
 mod values;
+mod watch;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -42,6 +46,8 @@ enum Bench {
     Rate(bench::Options),
     /// Stream large payloads one way
     Bandwidth(bench::Options),
+    /// Overlay kept results in one table and one page
+    Report(report::Options),
 }
 
 /// The options that shape a worker.
@@ -96,6 +102,7 @@ fn run() -> Result<(), Failure> {
     match command {
         Command::Doctor(options) => doctor::run(&options),
         Command::Bench(Bench::Serve(options)) => serve::run(&options),
+        Command::Bench(Bench::Report(options)) => report::run(&options),
         Command::Bench(Bench::Latency(options)) => bench::run(&options, Mode::Latency, 32),
         Command::Bench(Bench::Rate(options)) => bench::run(&options, Mode::Stream, 32),
         Command::Bench(Bench::Bandwidth(options)) => bench::run(&options, Mode::Stream, 1 << 20),

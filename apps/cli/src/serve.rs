@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
 use clap::{Args, ValueEnum};
+use rustix::process::{Pid, Signal, kill_process};
 use sidelane::{Address, Runtime};
 use sidelane_bench::Server;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -31,13 +32,16 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<(), Failure> {
     let config = options.worker.apply(&options.worker.load()?, options.core).build()?;
-    let mut signals = Signals::new([SIGINT, SIGTERM])
-        .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
+    let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(Failure::signals)?;
     let runtime = Runtime::start(&config, Server::new)
         .map_err(|error| name_option(error, options.core.map(|_| "--core")))?;
     let listener = runtime.listen(&options.address)?;
-    let stopper = runtime.stopper();
-    std::thread::spawn(move || signals.forever().for_each(|_| stopper.stop()));
+    let (stopper, is_child) = (runtime.stopper(), options.child);
+    std::thread::spawn(move || {
+        // Ctrl-C reaches a child too, but its parent needs it in order to finish the run.
+        let stops = signals.forever().filter(|signal| !(is_child && *signal == SIGINT));
+        stops.for_each(|_| stopper.stop());
+    });
     if options.child {
         let stopper = runtime.stopper();
         std::thread::spawn(move || {
@@ -110,6 +114,10 @@ impl ChildServer {
 
 impl Drop for ChildServer {
     fn drop(&mut self) {
+        // A child that was stopped could not end.
+        if let Ok(None) = self.child.try_wait() {
+            let _ = kill_process(Pid::from_child(&self.child), Signal::CONT);
+        }
         // This closes its standard input first.
         let _ = self.child.wait();
     }

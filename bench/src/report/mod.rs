@@ -1,8 +1,10 @@
 //! A run's results.
 
+mod detail;
 mod text;
 pub(crate) mod units;
 
+pub(crate) use detail::{Detail, Interval};
 use serde::{Deserialize, Serialize};
 use sidelane::{Idle, Pages, WorkerReport};
 
@@ -149,6 +151,9 @@ pub struct Report {
     pub clock_drift_ppm: f64,
     /// What may have spoiled the figures.
     pub warnings: Vec<String>,
+    /// Too long to print, so only a result file has it.
+    #[serde(default, skip_serializing)]
+    pub(crate) detail: Detail,
     /// Only a report that was just measured has its histograms.
     #[serde(skip)]
     pub(crate) timeline: Timeline,
@@ -196,6 +201,7 @@ impl Report {
             clock_read_ns: clock.cost(),
             clock_drift_ppm,
             warnings: has_drifted.then(|| warning.to_owned()).into_iter().collect(),
+            detail: Detail::new(&times, &timeline),
             timeline,
         }
     }
@@ -220,5 +226,6 @@ impl Report {
     /// For a run that only counted.
     pub(crate) fn forget_times(&mut self) {
         self.round_trip_ns = None;
+        self.detail.percentiles.clear();
     }
 }

@@ -21,6 +21,17 @@ impl Report {
         parts.into_iter().filter(|(is_shown, _)| *is_shown).map(|(_, part)| part).collect()
     }
 
+    /// The lines that all the runs of a sweep have in common.
+    pub(crate) fn write_setting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (side, placement) in [("client", &self.client), ("server", &self.server)] {
+            placement.iter().try_for_each(|placement| writeln!(f, "  {side}  {placement}"))?;
+        }
+        if !self.load().is_empty() {
+            writeln!(f, "  load    {}", self.load().join(", "))?;
+        }
+        writeln!(f, "  clock   {}, {} a reading", plain(&self.clock), time(self.clock_read_ns))
+    }
+
     fn write_pace(&self, f: &mut fmt::Formatter<'_>, rate: Rate) -> fmt::Result {
         let verdict = if rate.held { "held" } else { "NOT HELD" };
         write!(f, "  asked   {}, {verdict}", units::rate(rate.asked_per_s))?;
@@ -74,13 +85,7 @@ impl fmt::Display for Report {
             f,
             "{op}, {size} bytes over {transport}: {messages} {noun} in {seconds:.3} s, {errors} errors{ending}"
         )?;
-        for (side, placement) in [("client", &self.client), ("server", &self.server)] {
-            placement.iter().try_for_each(|placement| writeln!(f, "  {side}  {placement}"))?;
-        }
-        if !self.load().is_empty() {
-            writeln!(f, "  load    {}", self.load().join(", "))?;
-        }
-        writeln!(f, "  clock   {}, {} a reading", plain(&self.clock), time(self.clock_read_ns))?;
+        self.write_setting(f)?;
         let (rate, bandwidth) =
             (units::rate(self.messages_per_s), units::bandwidth(self.bytes_per_s));
         writeln!(f, "  rate    {rate}, {bandwidth}")?;

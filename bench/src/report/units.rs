@@ -16,6 +16,13 @@ pub(crate) fn bandwidth(bytes_per_second: f64) -> String {
     scaled(bytes_per_second, &["B/s", "kB/s", "MB/s", "GB/s", "TB/s", "PB/s"])
 }
 
+/// Exact, in the largest unit that divides it.
+pub(crate) fn size(bytes: usize) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let unit = units.iter().find(|(shift, _)| bytes > 0 && bytes.trailing_zeros() >= *shift);
+    unit.map_or(format!("{bytes} B"), |(shift, unit)| format!("{} {unit}", bytes >> shift))
+}
+
 /// Three significant figures, in the unit that suits. Each unit is a thousand of the one before.
 fn scaled(mut value: f64, units: &[&str]) -> String {
     let mut unit = 0;

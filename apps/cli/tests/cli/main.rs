@@ -3,11 +3,16 @@
 //! The ignored tests need what their modules say, and `scripts/test` runs them in the guest.
 //! `SIDELANE_TEST_BINARY` picks another build, and `SIDELANE_TEST_REMOTE` a server on another host.
 
+mod files;
+mod load;
+mod terminal;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Output, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 const OPS: [&str; 4] = ["send", "write", "read", "atomic"];
@@ -76,6 +81,17 @@ impl Running {
         (server, line.trim_start_matches("listening on ").to_owned())
     }
 
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// Waits for its end, and gives the object that it printed.
+    fn finish(mut self) -> (ExitStatus, Value) {
+        eventually("the command ends", || self.0.try_wait().unwrap().is_some());
+        let printed = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
+        (self.0.wait().unwrap(), serde_json::from_str(&printed).unwrap_or_default())
+    }
+
     fn maps(&self) -> String {
         fs::read_to_string(format!("/proc/{}/maps", self.0.id())).unwrap()
     }
@@ -108,10 +124,12 @@ fn expect_clean_run(transport: &str, mode: &str, op: &str, size: &str, more: &st
         "{arguments}: {report}"
     );
     assert!(
-        output.status.success()
+        // Whether a short run holds its rate is up to the host.
+        output.status.success() == (report["rate"]["held"] != false)
             && report["messages_per_s"].as_f64() > Some(0.0)
             && report["bytes_per_s"].is_number()
     );
+    assert_eq!(report["delay_ns"].is_object(), mode != "latency" && more.contains("--rate"));
     let times = ["p50", "p99", "p99_9", "max"].map(|key| report["round_trip_ns"][key].as_u64());
     assert!(
         times.is_sorted() && report["round_trip_ns"]["mean"].is_number() == (mode == "latency")
@@ -196,12 +214,12 @@ fn a_server_outlives_killed_clients(listen_at: &str, quick: usize) {
     );
 }
 
+fn address(directory: &tempfile::TempDir) -> String {
+    format!("shm://{}/bench", directory.path().display())
+}
+
 mod shm {
     use super::*;
-
-    fn address(directory: &tempfile::TempDir) -> String {
-        format!("shm://{}/bench", directory.path().display())
-    }
 
     #[test]
     fn latency_prints_a_histogram_from_two_pinned_processes_and_leaves_nothing() {
@@ -241,7 +259,18 @@ mod shm {
     #[test]
     fn bad_input_gets_one_line_and_status_2() {
         let config = config_file("[pool]\nhugepage = 'off'");
-        let cases: [(&str, &[&str]); 12] = [
+        let cases: &[(&str, &[&str])] = &[
+            ("bench latency --rate fast", &["--rate", "such as 500"]),
+            ("bench latency --rate 1e16", &["rate", "choose from"]),
+            ("bench latency --size 1..1MiB+1", &["--size", "at most 256"]),
+            ("bench latency --size 1..20+1 --rate 1..20+1", &["400 runs", "at most 256"]),
+            ("bench latency --size 8,512MiB --duration 1h", &["size", "raise pool.size"]),
+            ("bench latency --op atomic --size 8,16", &["--size", "nothing to sweep"]),
+            ("bench latency --connections 0", &["--connections", "at least 1"]),
+            ("bench latency --idle-connections 4096", &["4097", "raise limits.connections"]),
+            ("bench latency --op read --size 16MiB --connections 999", &["windows", "4GiB"]),
+            ("bench latency --op read --in-flight 33", &["raise connection.operations"]),
+            ("bench rate --in-flight 2", &["in-flight", "nothing answers"]),
             (
                 "bench latency --connect tcp://host:1",
                 &["--connect", "shm://NAME or rdma://HOST:PORT"],
