@@ -19,6 +19,8 @@
 
 static struct ibv_context_ops provider;
 static unsigned long posts, signalled, empty_polls, empty_in_a_row, free_polls = ULONG_MAX;
+// Waiting any earlier would hold up the connection's set-up.
+static int has_traffic;
 
 static long long now_ns(void) {
   struct timespec time;
@@ -36,9 +38,10 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_se
 
 static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions) {
   int found = provider.poll_cq(cq, most, completions);
-  if (!found && empty_in_a_row >= free_polls)
+  if (!found && has_traffic && empty_in_a_row >= free_polls)
     for (long long end = now_ns() + LONGEST_WAIT_NS; !found && now_ns() < end;)
       found = provider.poll_cq(cq, most, completions);
+  has_traffic |= found;
   empty_polls += !found;
   empty_in_a_row = found ? 0 : empty_in_a_row + 1;
   return found;

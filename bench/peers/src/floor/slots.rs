@@ -27,7 +27,7 @@ pub struct Slots {
 }
 
 impl Layout {
-    /// The fastest form found for a small message.
+    /// Where a line is in memory affects its time, so this form averages over many.
     pub const SMALL: Self = Self { size: 32, slots: 256, prefetches: false };
 
     fn offset(self) -> usize {

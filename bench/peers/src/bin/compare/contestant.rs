@@ -3,10 +3,12 @@
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::work::{SMALL, Work};
+use crate::work::{SLOW_RATE, SMALL, Work};
 
 /// The longest message of UCX's `am_short` over shared memory.
 const UCT_SHORT: usize = 100;
+/// From about this size Aeron's driver must make room more often, and a term may be too short.
+const AERON_LARGE: usize = 64 << 10;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, ValueEnum, Serialize, Deserialize,
@@ -60,22 +62,30 @@ impl Contestant {
         }
     }
 
-    /// Arguments for its program. Where there are several sets, each gets rounds of its own, and
-    /// the table shows the best.
+    /// Arguments for its program. The best can depend on the placement, so where there are several
+    /// sets, each gets rounds of its own and the table shows the best.
     pub fn settings(self, work: Work) -> Vec<String> {
-        let size = work.size();
         let listed: &[&str] = match (self, work) {
-            (Self::Floor, Work::Stream) => &["--slots 4096 --batch 64 --pauses 16"],
-            (Self::Floor, _) if size <= SMALL => &[""],
-            (Self::Floor, _) => &["--slots 1"],
-            (Self::Aeron, Work::Stream) => &["--term 16m --nap 100us"],
-            (Self::Aeron, _) => {
-                return vec![format!(
-                    "--term {} --nap 1ms",
-                    (8 * size).next_power_of_two().max(16 << 20)
-                )];
+            (Self::Floor, Work::Stream) => &[
+                "--slots 65536 --batch 256 --pauses 64",
+                "--slots 65536 --batch 256 --pauses 64 --prefetch 32",
+            ],
+            (Self::Floor, Work::RoundTrip { .. }) => &["--slots 1", "--slots 16"],
+            (Self::Floor, Work::Stamped { .. }) => &["--slots 1"],
+            (Self::Aeron, Work::Stream) => {
+                &["--term 16m --nap 100us", "--term 16m --nap 100us --pauses 64"]
             }
-            (Self::Iceoryx2, Work::Stream) => &["--queue 1024"],
+            // With no core to spare, each waking of the driver interrupts one side.
+            (Self::Aeron, Work::Paced { rate: SLOW_RATE }) => &["--nap 20ms"],
+            (Self::Aeron, Work::Paced { .. }) => &["--nap 1ms", "--nap 20ms"],
+            (Self::Aeron, Work::RoundTrip { size: SMALL }) => &["--pauses 0", "--pauses 1"],
+            (Self::Aeron, Work::RoundTrip { size: size @ AERON_LARGE.. }) => {
+                let term = (8 * size).next_power_of_two().max(16 << 20);
+                return vec![format!("--term {term} --nap 200us")];
+            }
+            (Self::Iceoryx2, Work::Stream) => &["--queue 16384 --pauses 64"],
+            (Self::Iceoryx2, _) => &["--loan-ahead --alignment 64"],
+            (Self::Tcp, Work::Stream) => &["", "--nagle"],
             _ => &[""],
         };
         listed.iter().map(|&settings| settings.to_owned()).collect()

@@ -120,6 +120,11 @@ fn legend(summary: &Summary<'_>) -> Vec<String> {
         };
         let about = if about.is_empty() { "did not run" } else { about };
         notes.push(format!("{} ({about}) {payload}.", contestant.name()));
+        if *contestant == Contestant::Aeron {
+            notes.push(
+                "Aeron's driver is a third process, which naps and is not pinned.".to_owned(),
+            );
+        }
         let own = results.rounds.iter().filter(|round| round.entry.contestant == *contestant);
         match own.filter(|round| fell_behind(round)).count() {
             0 => {}
@@ -145,7 +150,7 @@ fn fell_behind(round: &Round) -> bool {
     else {
         return false;
     };
-    made < rate as f64 * HELD
+    made < rate as f64 * HELD || round.figures["rate"]["held"] == false
 }
 
 fn settings_tried(summary: &Summary<'_>, scope: Scope) -> Vec<String> {

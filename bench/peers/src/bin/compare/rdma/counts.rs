@@ -4,6 +4,7 @@
 //! That leaves out starting, connecting and stopping. The calls are counted by `verbs-watch.c`.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -19,6 +20,8 @@ use crate::work::Group;
 const CONNECTIONS: usize = 200;
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
+/// Connecting under callgrind on emulated CPUs takes longer than the defaults allow.
+const PATIENT: &str = "[timeouts]\nconnect = '2min'\naccept = '2min'\n";
 
 /// How a run is watched.
 #[derive(Clone, Copy)]
@@ -56,8 +59,9 @@ pub fn measure(options: &Options, device: &Device<'_>) -> Vec<Count> {
         if !options.includes(group) || is_interrupted() {
             return;
         }
-        eprintln!("compare: {}", lines[0].0.to_lowercase());
-        let runs = tally(device, watch, 0).and_then(|short| Ok((short, tally(device, watch, 1)?)));
+        eprintln!("compare: {}", lines[0].0);
+        let run = |length| tally(device, watch, length, &options.out);
+        let runs = run(0).and_then(|short| Ok((short, run(1)?)));
         let runs = runs.map_err(|error| format!("{error:#}"));
         let messages = (watch.lengths[1] - watch.lengths[0]) as f64;
         counts.extend(lines.iter().map(|&(title, most, pick)| {
@@ -90,23 +94,31 @@ pub fn measure(options: &Options, device: &Device<'_>) -> Vec<Count> {
     counts
 }
 
-/// The sum over the profiled sides of one run, or over both if neither is.
-fn tally(device: &Device<'_>, watch: Watch, length: usize) -> Result<Tally> {
+/// The sum over the profiled sides of one run, or over both if neither is. The profiles are left
+/// in `out`, for `callgrind_annotate`.
+fn tally(device: &Device<'_>, watch: Watch, length: usize, out: &Path) -> Result<Tally> {
     let (scratch, program) = (Scratch::new()?, device.host.sidelane.canonicalize()?);
     let watcher = device.host.programs.join("verbs-watch.so");
     ensure!(watcher.exists(), "verbs-watch.so was not built");
     let file = |name: &str, side: usize| scratch.path().join(format!("{name}-{side}"));
+    let profile = |side: usize| {
+        let (side, messages) = (["client", "server"][side], watch.lengths[length]);
+        out.join(format!("{}-{side}-{messages}.callgrind", watch.mode))
+    };
+    let config = scratch.path().join("patient.toml");
+    fs::write(&config, PATIENT)?;
     let command = |side: usize| {
         let mut command = Command::new(&program);
         if watch.is_profiled[side] {
-            command = callgrind::command(&program, &file("profile", side));
+            command = callgrind::command(&program, &profile(side));
             command.env("VERBS_WATCH_FREE_POLLS", watch.free_polls.to_string());
         }
         command.env("LD_PRELOAD", &watcher).env("VERBS_WATCH_FILE", file("calls", side));
         command
     };
     let arguments = format!("{} --size=32 --count={}", watch.mode, watch.lengths[length]);
-    let [mut client, mut server] = device.start([CLIENT, SERVER].map(command), &arguments)?;
+    let [mut client, mut server] =
+        device.start([CLIENT, SERVER].map(command), &arguments, Some(&config))?;
     sidelane::figures(&mut client)?;
     server.interrupt()?;
     server.output()?;
@@ -120,7 +132,7 @@ fn tally(device: &Device<'_>, watch: Watch, length: usize) -> Result<Tally> {
         sum.signalled += signalled;
         sum.empty_polls += empty_polls;
         if watch.is_profiled[side] {
-            let counted = callgrind::parse(&fs::read_to_string(file("profile", side))?, &program);
+            let counted = callgrind::parse(&fs::read_to_string(profile(side))?, &program);
             ensure!(counted.own > 0, "callgrind saw none of the program's code");
             sum.instructions += counted.own as f64;
             sum.with_libc += (counted.own + counted.libc) as f64;
@@ -130,7 +142,7 @@ fn tally(device: &Device<'_>, watch: Watch, length: usize) -> Result<Tally> {
 }
 
 fn memory(device: &Device<'_>) -> Result<f64> {
-    let arguments = format!("latency --connections={CONNECTIONS} --size=1KiB --duration=3s");
-    let [mut client, server] = device.start(device.plain(), &arguments)?;
+    let arguments = format!("latency --connections={CONNECTIONS} --size=1KiB --count=10000");
+    let [mut client, server] = device.start(device.plain(), &arguments, None)?;
     Ok(peak_beyond_pools(device.host, &mut client, Some(server.id()))? / f64::from(1 << 20))
 }

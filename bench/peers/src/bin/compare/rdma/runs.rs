@@ -1,6 +1,7 @@
 //! `sidelane bench` over an RDMA device, against a server of its own.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -33,16 +34,22 @@ impl<'a> Device<'a> {
     }
 
     /// Starts a client and its server. Each command is `sidelane`, or something that runs it.
-    pub fn start(&self, commands: [Command; 2], arguments: &str) -> Result<[Process; 2]> {
+    pub fn start(
+        &self,
+        commands: [Command; 2],
+        arguments: &str,
+        config: Option<&Path>,
+    ) -> Result<[Process; 2]> {
         let ([mut client, mut server], cores) = (commands, self.host.cores);
         let address = match (&self.address, self.fresh_port()) {
             (host, port) if host.contains(':') => format!("rdma://[{host}]:{port}"),
             (host, port) => format!("rdma://{host}:{port}"),
         };
         server.args(["bench", "serve", &address, "--idle=spin", &format!("--core={}", cores[1])]);
-        let mut server = Process::start(&mut server, PATIENCE)?;
+        let config = config.map(|path| format!("--config={}", path.display()));
+        let mut server = Process::start(server.args(&config), PATIENCE)?;
         server.read_line()?;
-        client.arg("bench").args(arguments.split_whitespace());
+        client.arg("bench").args(arguments.split_whitespace()).args(&config);
         client.args(["--connect", &address, "--json", "--idle=spin"]);
         Ok([Process::start(client.arg(format!("--cores={}", cores[0])), PATIENCE)?, server])
     }
@@ -61,7 +68,7 @@ impl<'a> Device<'a> {
         };
         let arguments =
             format!("{work} --size={} --count={} {settings}", test.size(), test.count());
-        let [mut client, _server] = self.start(self.plain(), &arguments)?;
+        let [mut client, _server] = self.start(self.plain(), &arguments, None)?;
         let figures = sidelane::figures(&mut client)?;
         match test {
             Test::Bandwidth => figures["bytes_per_s"].as_f64(),
