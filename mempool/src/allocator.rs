@@ -94,6 +94,13 @@ impl Allocator {
         Some((id, self.block(id).start as usize * GRANULE))
     }
 
+    /// A block's offset in bytes, if it is just what an allocation of `len` would be given.
+    #[inline]
+    pub(crate) fn offset_if_sized_for(&self, id: u32, len: usize) -> Option<usize> {
+        let Block { start, granules, .. } = self.blocks[id as usize];
+        (granules as usize == len.div_ceil(GRANULE)).then_some(start as usize * GRANULE)
+    }
+
     pub(crate) fn release(&mut self, mut id: u32) {
         let Block { below, above, granules, free, .. } = *self.block(id);
         assert!(!free, "a block was released twice");

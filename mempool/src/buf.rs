@@ -36,6 +36,19 @@ impl Buf {
         Self(SharedBuf { pool, start, len, block })
     }
 
+    #[inline]
+    pub(crate) fn block(&self) -> u32 {
+        self.0.block
+    }
+
+    /// The same block afresh. It must cover `len` bytes at `offset`.
+    #[inline]
+    pub(crate) fn covering(mut self, offset: usize, len: usize) -> Self {
+        (self.0.start, self.0.len) =
+            (self.0.pool.region.mapping().as_ptr().wrapping_add(offset), len);
+        self
+    }
+
     /// Shortens the buffer to at most `len` bytes.
     #[inline]
     pub fn truncate(&mut self, len: usize) {
@@ -65,6 +78,14 @@ impl SharedBuf {
         handle
     }
 
+    /// Writable again, if this is the only handle to a block of `pool`.
+    #[inline]
+    pub(crate) fn thaw(self, pool: &Arc<Shared>) -> Option<Buf> {
+        (Arc::ptr_eq(&self.pool, pool) && self.sharers().load(Ordering::Acquire) == 1)
+            .then_some(Buf(self))
+    }
+
+    #[inline]
     fn sharers(&self) -> &AtomicUsize {
         &self.pool.sharers[self.block as usize]
     }

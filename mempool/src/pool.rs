@@ -9,10 +9,12 @@ use std::task::Waker;
 use crossbeam_queue::ArrayQueue;
 
 use crate::allocator::{Allocator, GRANULE};
-use crate::{Backing, Buf, Error, Region, RegionOptions};
+use crate::{Backing, Buf, Error, Region, RegionOptions, SharedBuf};
 
 /// Returned buffers taken in by one allocation that succeeds, which bounds its time.
 const RETURNS_PER_ALLOCATION: usize = 4;
+/// Recycled buffers that are kept whole.
+const RECYCLED: usize = 16;
 
 /// What a pool shares with its buffers, which may outlive it.
 pub(crate) struct Shared {
@@ -49,6 +51,8 @@ impl Shared {
 pub struct Pool {
     allocator: Allocator,
     shared: Arc<Shared>,
+    /// Free, but still allocated. The latest is last.
+    recycled: Vec<Buf>,
     starved: bool,
     /// A recovery that a further failed allocation would otherwise hide.
     recovered: bool,
@@ -80,12 +84,32 @@ impl Pool {
             awaited: AtomicBool::new(false),
             waker,
         });
-        Ok(Self { allocator, shared, starved: false, recovered: false })
+        let recycled = Vec::with_capacity(RECYCLED);
+        Ok(Self { allocator, shared, recycled, starved: false, recovered: false })
     }
 
     /// A buffer of `len` bytes, aligned to 64, or `None` if there is no room now. It holds
     /// whatever was last written there.
+    #[inline]
     pub fn alloc(&mut self, len: usize) -> Option<Buf> {
+        if let Some(buf) = self.recycled.pop()
+            && let Some(offset) = self.allocator.offset_if_sized_for(buf.block(), len)
+        {
+            return Some(buf.covering(offset, len));
+        }
+        self.cut(len)
+    }
+
+    /// Drops a buffer. If the next allocation is as long, it gets the same memory with no search
+    /// and no atomic operation.
+    #[inline]
+    pub fn recycle(&mut self, buf: SharedBuf) {
+        if !self.starved && self.recycled.len() < RECYCLED {
+            self.recycled.extend(buf.thaw(&self.shared));
+        }
+    }
+
+    fn cut(&mut self, len: usize) -> Option<Buf> {
         self.collect(RETURNS_PER_ALLOCATION);
         let (block, offset) = self.allocator.allocate(len).or_else(|| self.last_try(len))?;
         Some(Buf::new(self.shared.clone(), block, offset, len))
@@ -93,7 +117,7 @@ impl Pool {
 
     #[cold]
     fn last_try(&mut self, len: usize) -> Option<(u32, usize)> {
-        self.collect(usize::MAX);
+        self.collect_all();
         let found = self.allocator.allocate(len);
         if found.is_none() {
             self.recovered = self.take_recovery();
@@ -104,6 +128,11 @@ impl Pool {
             }
         }
         found
+    }
+
+    fn collect_all(&mut self) {
+        self.recycled.clear();
+        self.collect(usize::MAX);
     }
 
     fn collect(&mut self, most: usize) {
@@ -127,7 +156,7 @@ impl Pool {
 
     /// The bytes that are not in any buffer.
     pub fn free_bytes(&mut self) -> usize {
-        self.collect(usize::MAX);
+        self.collect_all();
         self.allocator.free_bytes()
     }
 

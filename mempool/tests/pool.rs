@@ -32,6 +32,26 @@ fn three_large_buffers_fit_between_long_lived_small_ones() {
 }
 
 #[test]
+fn a_recycled_buffer_is_used_again_only_once_nobody_else_has_it() {
+    let (mut pool, mut other) = (pool(4 * MIB), pool(4 * MIB));
+    let frozen = pool.alloc(MIB).unwrap().freeze();
+    let (start, part) = (frozen.as_ptr(), frozen.slice(64..128));
+    pool.recycle(frozen);
+    assert_ne!(pool.alloc(MIB).unwrap().as_ptr(), start);
+    pool.recycle(part);
+    let again = pool.alloc(MIB - 1).unwrap();
+    assert_eq!((again.as_ptr(), again.len()), (start, MIB - 1));
+
+    pool.recycle(again.freeze());
+    pool.recycle(other.alloc(MIB).unwrap().freeze());
+    assert_eq!(other.free_bytes(), 4 * MIB);
+    let whole = pool.alloc(4 * MIB).expect("recycled memory merges with the rest");
+    assert!(pool.alloc(1).is_none());
+    pool.recycle(whole.freeze());
+    assert!(pool.take_recovery());
+}
+
+#[test]
 fn memory_moves_from_small_buffers_to_a_large_one() {
     let mut pool = pool(4 * MIB);
     let small: Vec<_> = std::iter::from_fn(|| pool.alloc(4096)).collect();
