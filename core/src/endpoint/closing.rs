@@ -7,6 +7,7 @@ use super::{ConnId, Endpoint, Event};
 use crate::CloseReason;
 use crate::control::{Command, millis, now_ms};
 use crate::transport::Link;
+use crate::transport::shm::Lookout;
 
 impl Endpoint {
     /// Closes gracefully: all that was sent is delivered first, and the peer's messages keep coming
@@ -107,8 +108,7 @@ impl Endpoint {
         (conn.state, conn.wants, conn.details.load) = (State::Lingering, 0, None);
         conn.details.early.clear();
         conn.refresh();
-        if let Some(link) = conn.link.as_mut().and_then(Link::as_shm) {
-            conn.details.grants.generations().for_each(|(slot, _)| link.withdraw(slot));
+        if conn.withdraw_grants() {
             self.control.commands.send(Command::Farewell(id.serial()));
         }
         let redial = conn.details.redial.take().filter(|_| was_open && self.drain.is_none());
@@ -139,6 +139,8 @@ impl Endpoint {
         }
         (conn.state, conn.is_due, conn.is_attentive) = (State::Vacant, false, false);
         self.vacated.push(index);
+        // It lets go of the ring first, so that the control thread is the one to unmap that.
+        self.sweep.lookouts[index] = Lookout::default();
         if let Some(link) = conn.link.take() {
             let windows = conn.details.grants.take_windows();
             self.command(Command::Retire { serial, link: Box::new(link), windows });
@@ -164,6 +166,13 @@ impl Endpoint {
 }
 
 impl Conn {
+    /// Shuts a same-host peer out of our windows, and says whether it is one.
+    fn withdraw_grants(&mut self) -> bool {
+        let Some(link) = self.link.as_mut().and_then(Link::as_shm) else { return false };
+        self.details.grants.generations().for_each(|(slot, _)| link.withdraw(slot));
+        true
+    }
+
     /// Sends the closing frame once all else has gone. Operations end first, because the peer may
     /// disconnect as soon as it has the frame.
     fn send_close(&mut self) {
@@ -210,11 +219,8 @@ impl Drop for Endpoint {
         if !std::thread::panicking() {
             self.close_all();
         }
-        for conn in &mut self.conns {
-            if let Some(link) = conn.link.as_mut().and_then(Link::as_shm) {
-                conn.details.grants.generations().for_each(|(slot, _)| link.withdraw(slot));
-            }
-        }
+        self.conns.iter_mut().for_each(|conn| _ = conn.withdraw_grants());
+        self.sweep.lookouts.clear();
         let links = self.conns.drain(..).filter_map(|conn| conn.link).collect();
         self.control.commands.ask(|reply| Command::Detach {
             port: self.port.clone(),

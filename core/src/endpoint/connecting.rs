@@ -9,6 +9,7 @@ use super::{ConnId, Endpoint, Event};
 use crate::connect::refusal::Refusal;
 use crate::control::{Command, Established, Plan, next_serial};
 use crate::transport::Offer;
+use crate::transport::shm::Lookout;
 use crate::{
     Address, CloseReason, ConnectOptions, Error, Hello, ListenOptions, Listener, Request, Result,
 };
@@ -133,6 +134,7 @@ impl Endpoint {
             Some(slot) => *slot = conn,
             None => self.conns.push(conn),
         }
+        self.sweep.lookouts.resize_with(self.conns.len(), Lookout::default);
         // So that the data path never has to grow these.
         for list in [&mut self.hot, &mut self.unarmed] {
             list.reserve(self.conns.len() - list.len());

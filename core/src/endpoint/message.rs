@@ -173,6 +173,9 @@ impl Endpoint {
                 copy.copy_from_slice(&message);
                 let charge = copy.len().max(LEAST_CHARGE);
                 conn.held_small += charge;
+                if conn.held_small > self.loan_limit || self.spare.is_none() {
+                    self.undisturbed = 0;
+                }
                 (Body::Pooled(copy), Debt::Small(charge))
             }
         };

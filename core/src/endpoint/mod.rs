@@ -19,6 +19,7 @@ mod poll;
 mod receive;
 mod send;
 mod sleep;
+mod sweep;
 mod windows;
 
 use std::collections::VecDeque;
@@ -52,11 +53,14 @@ pub(crate) static TOPOLOGY: LazyLock<Topology> = LazyLock::new(Topology::detect)
 pub struct Endpoint {
     serial: u64,
     is_polling: bool,
+    /// Equals `serial` until a handler does something that may stand in its next message's way.
+    undisturbed: u64,
     conns: Vec<Conn>,
     /// The connections that are served every turn. The rest are swept a few at a time.
     hot: Vec<usize>,
-    sweep_cursor: usize,
-    turns: u32,
+    sweep: sweep::Sweep,
+    /// A connection whose stream this turn has caught up with.
+    resting: Option<usize>,
     /// Events other than received frames, in order.
     events: VecDeque<Event<'static>>,
     doorbell: Arc<Doorbell>,
@@ -114,10 +118,11 @@ impl Endpoint {
         Ok(Self {
             serial: port.serial,
             is_polling: false,
+            undisturbed: 0,
             conns: Vec::new(),
             hot: Vec::new(),
-            sweep_cursor: 0,
-            turns: 0,
+            sweep: sweep::Sweep::default(),
+            resting: None,
             events: VecDeque::with_capacity(settings.operations + 64),
             #[cfg(verbs)]
             lanes: Vec::new(),

@@ -1,15 +1,10 @@
-//! One turn of an endpoint, and the choice of which connections it looks at.
+//! One turn of an endpoint.
 
-use super::connection::State;
 use super::{Endpoint, Event};
 use crate::transport::Link;
 
-/// This many connections are served every turn however quiet they are.
-const ALWAYS_HOT: usize = 4;
-/// A further connection goes cold after one to two such spells with nothing to do.
-const TURNS_PER_SPELL: u32 = 2048;
-/// Cold connections looked at in a turn that found nothing else. A busy turn looks at one.
-const SWEEP: usize = 8;
+/// Spins in a stream's rest: about a microsecond.
+const REST: usize = 32;
 
 /// Clears the endpoint's mark when a poll ends, even by a panic.
 struct Polling<'a> {
@@ -69,18 +64,31 @@ impl Endpoint {
         let mut work = self.emit_queued(handler);
         let mut at = 0;
         while let Some(&index) = self.hot.get(at) {
-            work += self.serve(index, handler);
+            work += match self.deliver_quickly(index, handler) {
+                Ok(count) => count,
+                Err(count) => self.serve(index, count, handler),
+            };
             at += 1;
         }
         if self.conns.len() > 1 || self.hot.is_empty() || !self.vacated.is_empty() {
             self.rotate(work);
         }
+        if let Some(index) = self.resting {
+            self.rest(index);
+        }
         work
     }
 
-    #[inline(always)]
-    fn serve(&mut self, index: usize, handler: &mut impl FnMut(&mut Endpoint, Event<'_>)) -> usize {
-        let mut work = self.deliver(index, handler);
+    /// Does all that a connection needs, once `delivered` messages have gone the quick way.
+    #[inline(never)]
+    fn serve(
+        &mut self,
+        index: usize,
+        delivered: usize,
+        handler: &mut impl FnMut(&mut Endpoint, Event<'_>),
+    ) -> usize {
+        self.conns[index].link.iter_mut().for_each(Link::flush);
+        let mut work = self.deliver(index, delivered, handler);
         if self.conns[index].is_attentive {
             self.tend(index);
             work += self.emit_queued(handler);
@@ -93,6 +101,24 @@ impl Endpoint {
         work
     }
 
+    /// Leaves a stream's ring alone for a moment, unless anything else comes up.
+    #[inline(never)]
+    fn rest(&mut self, streaming: usize) {
+        self.resting = None;
+        for _ in 0..REST / (1 + self.hot.len() / 4) {
+            #[cfg(verbs)]
+            if !self.lanes.is_empty() && self.poll_completions() > 0 {
+                return;
+            }
+            let has_work =
+                |index: &usize| *index != streaming && self.conns[*index].has_work(self.loan_limit);
+            if !self.doorbell.is_quiet() || self.hot.iter().any(has_work) {
+                return;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
     #[inline(always)]
     pub(super) fn emit(
         &mut self,
@@ -101,6 +127,11 @@ impl Endpoint {
     ) {
         let serial = self.serial;
         handler(self, event);
+        self.check_identity(serial);
+    }
+
+    #[inline(always)]
+    pub(super) fn check_identity(&self, serial: u64) {
         assert!(
             self.serial == serial,
             "a handler cannot replace the endpoint that is being polled"
@@ -120,67 +151,5 @@ impl Endpoint {
             count += 1;
         }
         count
-    }
-
-    /// Has the connection served every turn.
-    #[inline]
-    pub(super) fn heat(&mut self, index: usize) {
-        let conn = &mut self.conns[index];
-        if conn.is_hot || conn.state == State::Vacant {
-            return;
-        }
-        (conn.is_hot, conn.is_active) = (true, true);
-        conn.refresh();
-        self.hot.push(index);
-        if std::mem::take(&mut conn.is_armed) {
-            conn.link.iter_mut().filter_map(Link::as_shm).for_each(|link| link.disarm());
-            self.unarmed.push(index);
-        }
-    }
-
-    /// Has the connection looked at afresh before the endpoint next sleeps.
-    #[inline]
-    pub(super) fn nudge(&mut self, index: usize) {
-        let conn = &mut self.conns[index];
-        if conn.state != State::Vacant {
-            (conn.is_attentive, conn.is_due, conn.is_blocked) = (true, true, false);
-            self.heat(index);
-        }
-    }
-
-    /// Moves connections between the hot list and the cold rest, and frees slots.
-    fn rotate(&mut self, work: usize) {
-        if !self.vacated.is_empty() {
-            for list in [&mut self.hot, &mut self.unarmed] {
-                list.retain(|index| self.conns[*index].state != State::Vacant);
-            }
-            self.free.append(&mut self.vacated);
-        }
-        self.turns = self.turns.wrapping_add(1);
-        if self.turns.is_multiple_of(TURNS_PER_SPELL) && self.hot.len() > ALWAYS_HOT {
-            self.cool(false);
-        }
-        let cold = self.conns.len() - self.free.len() - self.hot.len();
-        for _ in 0..cold.min(if work == 0 { SWEEP } else { 1 }) {
-            self.sweep_cursor =
-                if self.sweep_cursor + 1 < self.conns.len() { self.sweep_cursor + 1 } else { 0 };
-            let conn = &mut self.conns[self.sweep_cursor];
-            if !conn.is_hot && conn.has_work(self.loan_limit) {
-                self.heat(self.sweep_cursor);
-            }
-        }
-    }
-
-    /// Takes connections off the hot list: `all` of them, or those that have been quiet.
-    pub(super) fn cool(&mut self, all: bool) {
-        self.hot.retain(|index| {
-            let conn = &mut self.conns[*index];
-            conn.is_hot = !all && (std::mem::take(&mut conn.is_active) || conn.is_due);
-            if !conn.is_hot {
-                conn.link.iter_mut().for_each(Link::flush);
-                conn.refresh();
-            }
-            conn.is_hot
-        });
     }
 }

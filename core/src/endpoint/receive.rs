@@ -5,11 +5,13 @@
 //! be entered twice; and an endpoint that is dropped during its own poll leaks its links.
 #![allow(unsafe_code)]
 
+use std::mem::transmute;
 use std::ptr::NonNull;
 
 use super::connection::Conn;
 use super::{Endpoint, Event, Message};
 use crate::transport::frame::{self, Grant, Incoming, Loan};
+use crate::transport::shm::{self, Messages};
 use crate::transport::{Borrowed, Link, Violation};
 use crate::{CloseReason, ConnId};
 
@@ -25,6 +27,25 @@ type Handler<'a> = dyn FnMut(&mut Endpoint, Event<'_>) + 'a;
 unsafe fn detach<'a>(bytes: &[u8]) -> &'a [u8] {
     // SAFETY: see the invariant.
     unsafe { &*std::ptr::from_ref(bytes) }
+}
+
+/// Tells the ring how far its messages were delivered, even if the handler panics.
+struct Batch<'a> {
+    endpoint: &'a mut Endpoint,
+    serial: u64,
+    index: usize,
+    messages: Messages<'a>,
+}
+
+impl Drop for Batch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.endpoint.serial == self.serial
+            && let Some(Link::Shm(ring)) = &mut self.endpoint.conns[self.index].link
+        {
+            ring.consume_messages(&self.messages);
+        }
+    }
 }
 
 impl Endpoint {
@@ -47,14 +68,88 @@ impl Endpoint {
         }
     }
 
+    /// Delivers the small messages at the head of a plain connection's ring. If that is all that
+    /// the connection needs, this ends its batch too and gives `Ok`. Either way it gives the count.
+    #[inline(always)]
+    pub(super) fn deliver_quickly(
+        &mut self,
+        index: usize,
+        handler: &mut impl FnMut(&mut Endpoint, Event<'_>),
+    ) -> Result<usize, usize> {
+        let conn = &mut self.conns[index];
+        let (id, is_attentive) = (conn.id, conn.is_attentive);
+        let Some(ring) = conn.plain_ring(self.loan_limit).filter(|_| self.spare.is_some()) else {
+            return Err(0);
+        };
+        ring.flush();
+        let (header, body) = match ring.take_message() {
+            // SAFETY: the slices are last used by the handler, before `end_batch`.
+            Ok((header, body)) => unsafe { (detach(header), detach(body)) },
+            Err(has_other_frame) if has_other_frame || is_attentive => return Err(0),
+            Err(_) => {
+                ring.found_nothing();
+                return Ok(0);
+            }
+        };
+        // The first message goes by itself, so that a lone one pays nothing for the loop.
+        self.emit(handler, Event::Message(Message::small(id, header, body)));
+        self.deliver_followers(index, handler)
+    }
+
+    /// The rest of [`deliver_quickly`](Self::deliver_quickly), after the first message.
+    #[inline(never)]
+    fn deliver_followers(
+        &mut self,
+        index: usize,
+        handler: &mut impl FnMut(&mut Endpoint, Event<'_>),
+    ) -> Result<usize, usize> {
+        let (serial, mut count) = (self.serial, 1);
+        let conn = &mut self.conns[index];
+        let id = conn.id;
+        let Some(ring) = conn.plain_ring(self.loan_limit).filter(|_| self.spare.is_some()) else {
+            return Err(count);
+        };
+        if let Some(messages) = ring.messages() {
+            // SAFETY: the ring stays mapped, and its frames in place, until `end_batch` below.
+            let messages = unsafe { transmute::<Messages<'_>, Messages<'_>>(messages) };
+            self.undisturbed = serial;
+            let mut batch = Batch { endpoint: self, serial, index, messages };
+            loop {
+                let (header, body) = batch.messages.take();
+                handler(batch.endpoint, Event::Message(Message::small(id, header, body)));
+                count += 1;
+                if batch.endpoint.undisturbed != serial || count == BATCH {
+                    break;
+                }
+                if !batch.messages.has_more() {
+                    break;
+                }
+            }
+            drop(batch);
+            self.check_identity(serial);
+        }
+
+        let conn = &mut self.conns[index];
+        let (false, Some(Link::Shm(ring))) = (conn.is_attentive, &mut conn.link) else {
+            return Err(count);
+        };
+        ring.end_batch();
+        ring.flush();
+        conn.is_active = true;
+        if count < BATCH && ring.ran_dry() {
+            self.resting = Some(index);
+        }
+        Ok(count)
+    }
+
+    /// Delivers frames of any kind, to finish a batch that has `count` already.
     #[inline(always)]
     pub(super) fn deliver(
         &mut self,
         index: usize,
+        mut count: usize,
         handler: &mut impl FnMut(&mut Endpoint, Event<'_>),
     ) -> usize {
-        self.conns[index].link.iter_mut().for_each(Link::flush);
-        let mut count = 0;
         while count < BATCH {
             let conn = &mut self.conns[index];
             let (true, Some(link)) = (conn.is_receiving, &mut conn.link) else { break };
@@ -211,6 +306,13 @@ impl Endpoint {
 }
 
 impl Conn {
+    /// Its ring, if a small message from there can be delivered and kept.
+    #[inline(always)]
+    fn plain_ring(&mut self, loan_limit: usize) -> Option<&mut shm::Link> {
+        let is_plain = self.is_receiving && self.held_small <= loan_limit;
+        self.link.as_mut()?.as_shm().filter(|_| is_plain)
+    }
+
     /// The frame needs something that has yet to arrive. If it never will, this is the end.
     fn wait_for_rest(&mut self) -> bool {
         if let Some(reason) = self.details.end.lost.clone() {

@@ -4,8 +4,8 @@ use sidelane_mempool::Pool;
 
 use super::connection::{Conn, State, want};
 use super::{ConnId, Endpoint};
-use crate::transport::Link;
 use crate::transport::frame::{self, Frame, MAX_HEADER};
+use crate::transport::{Link, unlikely};
 use crate::{Buf, Error, Refused, Result, SharedBuf};
 
 /// Messages that can be sent before a connection is open.
@@ -54,15 +54,16 @@ impl Endpoint {
     /// As [`send`](Self::send).
     #[inline(always)]
     pub fn send_with_header(&mut self, conn: ConnId, header: &[u8], body: &[u8]) -> Result<()> {
-        if let Some(link) = self.fast_link(conn, header.len(), body.len())
-            && link.put(frame::MESSAGE, header, body)
+        let frame = Frame::new(frame::MESSAGE, header.len(), body.len());
+        if let Some(ring) = self.ready_link(conn).and_then(Link::as_shm)
+            && let Some(content) = ring.claim_quickly(frame)
         {
+            frame.fill(content, header, body);
+            ring.commit(frame);
             return Ok(());
         }
-        self.send_slowly(conn, header, body.len(), &mut |space| {
-            space.copy_from_slice(body);
-            body.len()
-        })
+        unlikely();
+        self.send_copy_otherwise(conn, header, body)
     }
 
     /// Sends a message that `encode` writes in place. It is given `max_len` bytes with stale
@@ -82,17 +83,16 @@ impl Endpoint {
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
-        if let Some(link) = self.fast_link(conn, 0, max_len)
-            && let Some(space) = link.claim(max_len)
+        let longest = Frame::new(frame::MESSAGE, 0, max_len);
+        if let Some(ring) = self.ready_link(conn).and_then(Link::as_shm)
+            && let Some(space) = ring.claim_quickly(longest)
         {
-            let len = checked_len(encode(space), max_len);
-            link.commit(Frame::new(frame::MESSAGE, 0, len));
+            let body_len = checked_len(encode(space), max_len);
+            ring.commit(Frame { body_len, ..longest });
             return Ok(());
         }
-        let mut encode = Some(encode);
-        self.send_slowly(conn, &[], max_len, &mut |space| {
-            encode.take().map_or(0, |encode| encode(space))
-        })
+        unlikely();
+        self.send_otherwise(conn, max_len, encode)
     }
 
     /// Sends a buffer from this endpoint's pool. A large one is never copied by a CPU, and returns
@@ -133,32 +133,61 @@ impl Endpoint {
         }
     }
 
+    /// The link of a connection that needs no further check before it is sent on.
     #[inline(always)]
-    fn fast_link(&mut self, conn: ConnId, header_len: usize, len: usize) -> Option<&mut Link> {
-        let found = self.conns.get_mut(conn.index())?;
-        let is_fast =
-            found.fast_id == conn && len <= found.terms.small_message && header_len <= MAX_HEADER;
-        found.link.as_mut().filter(|_| is_fast)
+    fn ready_link(&mut self, conn: ConnId) -> Option<&mut Link> {
+        self.conns.get_mut(conn.index()).filter(|found| found.fast_id == conn)?.link.as_mut()
+    }
+
+    #[inline(always)]
+    fn small_link(&mut self, conn: ConnId, frame: Frame) -> Option<&mut Link> {
+        let found = self.conns.get_mut(conn.index()).filter(|found| found.fast_id == conn)?;
+        found.link.as_mut().filter(|_| frame.is_within(found.terms.small_message))
     }
 
     #[inline(never)]
-    fn send_slowly(
+    fn send_copy_otherwise(&mut self, conn: ConnId, header: &[u8], body: &[u8]) -> Result<()> {
+        self.send_by_any_means(conn, header, body.len(), |space| {
+            space.copy_from_slice(body);
+            body.len()
+        })
+    }
+
+    #[inline(never)]
+    fn send_otherwise(
+        &mut self,
+        conn: ConnId,
+        max_len: usize,
+        encode: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<()> {
+        self.send_by_any_means(conn, &[], max_len, encode)
+    }
+
+    /// All but a small message into a ring that is known to have room.
+    #[inline(always)]
+    fn send_by_any_means(
         &mut self,
         conn: ConnId,
         header: &[u8],
         max_len: usize,
-        encode: &mut dyn FnMut(&mut [u8]) -> usize,
+        encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
-        let index = self.admit(conn, header.len(), max_len)?;
         let longest = Frame::new(frame::MESSAGE, header.len(), max_len);
-        if let Some(link) = self.fast_link(conn, header.len(), max_len)
-            && let Some(content) = link.claim(longest.content_len())
-        {
-            content[..header.len()].copy_from_slice(header);
-            let body_len = checked_len(encode(&mut content[longest.body_offset()..]), max_len);
-            link.commit(Frame { body_len, ..longest });
-            return Ok(());
-        }
+        let index = loop {
+            if let Some(link) = self.small_link(conn, longest)
+                && let Some(content) = link.claim(longest)
+            {
+                let space = longest.fill_header(content, header);
+                let body_len = checked_len(encode(space), max_len);
+                link.commit(Frame { body_len, ..longest });
+                return Ok(());
+            }
+            // This heats a cold connection, and finds room that has come meanwhile.
+            let index = self.admit(conn, header.len(), max_len)?;
+            if self.small_link(conn, longest).is_none() {
+                break index;
+            }
+        };
         let mut buf =
             self.try_alloc(max_len)?.ok_or_else(|| self.conns[index].refuse(want::POOL))?;
         let len = checked_len(encode(&mut buf), max_len);
@@ -183,10 +212,13 @@ impl Endpoint {
         let is_small = len <= conn.terms.small_message;
         let has_room = conn.details.early.is_empty()
             && conn.link.as_mut().is_some_and(|link| match is_small {
-                true => {
-                    link.claim(Frame::new(frame::MESSAGE, header_len, len).content_len()).is_some()
+                true => link.claim(Frame::new(frame::MESSAGE, header_len, len)).is_some(),
+                false => {
+                    link.can_lend(self.loan_limit) || {
+                        link.as_shm().into_iter().for_each(|link| link.reclaim(&mut self.pool));
+                        link.can_lend(self.loan_limit)
+                    }
                 }
-                false => link.can_lend(self.loan_limit),
             });
         if has_room {
             Ok(index)

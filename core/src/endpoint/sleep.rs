@@ -12,6 +12,7 @@ use std::time::Duration;
 use sidelane_polling::Doorbell;
 
 use super::Endpoint;
+use super::sweep::Cooling;
 use crate::control;
 use crate::transport::Link;
 
@@ -83,7 +84,7 @@ impl Endpoint {
         if !self.events.is_empty() || !self.doorbell.prepare_sleep() {
             return false;
         }
-        self.cool(true);
+        self.cool(Cooling::All);
         self.unarmed.drain(..).for_each(|index| self.conns[index].is_armed = true);
         self.has_wakeups = true;
         true

@@ -12,6 +12,9 @@ pub(crate) const WORD: usize = 8;
 /// The longest header that the application can put before a body.
 pub(crate) const MAX_HEADER: usize = 64;
 
+pub(crate) const TOO_LONG: Violation = "a frame is longer than agreed";
+
+pub(crate) const KIND_MASK: u8 = 7;
 pub(crate) const MESSAGE: u8 = 1;
 pub(crate) const LOAN: u8 = 2;
 pub(crate) const GRANT: u8 = 3;
@@ -44,20 +47,25 @@ impl Frame {
         u64::from(self.kind) | (self.header_len as u64) << 32 | (self.body_len as u64) << 40
     }
 
+    #[inline(always)]
+    pub(crate) fn unchecked(word: u64) -> Self {
+        Self::new(word as u8 & KIND_MASK, (word >> 32) as usize & 127, (word >> 40) as usize)
+    }
+
+    /// Whether it is no longer than agreed.
+    #[inline(always)]
+    pub(crate) fn is_within(self, small_message: usize) -> bool {
+        self.header_len <= MAX_HEADER && self.body_len <= small_message
+    }
+
     #[inline]
     pub(crate) fn decode(word: u64, small_message: usize) -> Result<Self, Violation> {
-        let frame =
-            Self::new(word as u8 & 63, usize::from((word >> 32) as u8), (word >> 40) as usize);
-        if frame.header_len <= MAX_HEADER && frame.body_len <= small_message {
-            Ok(frame)
-        } else {
-            Err("a frame is longer than agreed")
-        }
+        Some(Self::unchecked(word)).filter(|frame| frame.is_within(small_message)).ok_or(TOO_LONG)
     }
 
     #[inline]
     pub(crate) fn body_offset(self) -> usize {
-        self.header_len.next_multiple_of(8)
+        (self.header_len + 7) & !7
     }
 
     #[inline]
@@ -65,12 +73,18 @@ impl Frame {
         self.body_offset() + self.body_len
     }
 
-    #[inline]
-    pub(crate) fn fill(self, content: &mut [u8], header: &[u8], body: &[u8]) {
+    /// Returns the room for the body.
+    #[inline(always)]
+    pub(crate) fn fill_header<'a>(self, content: &'a mut [u8], header: &[u8]) -> &'a mut [u8] {
         if !header.is_empty() {
             content[..header.len()].copy_from_slice(header);
         }
-        content[self.body_offset()..].copy_from_slice(body);
+        &mut content[self.body_offset()..]
+    }
+
+    #[inline(always)]
+    pub(crate) fn fill(self, content: &mut [u8], header: &[u8], body: &[u8]) {
+        self.fill_header(content, header).copy_from_slice(body);
     }
 
     #[inline]

@@ -43,8 +43,8 @@ impl Link {
     /// Room for a frame's content, or `None` if there is none now. Nothing is sent until
     /// [`commit`](Self::commit), whose frame may be shorter.
     #[inline(always)]
-    pub(crate) fn claim(&mut self, content_len: usize) -> Option<&mut [u8]> {
-        either!(self, link => link.claim(content_len))
+    pub(crate) fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
+        either!(self, link => link.claim(frame))
     }
 
     #[inline(always)]
@@ -56,7 +56,7 @@ impl Link {
     #[inline(always)]
     pub(crate) fn put(&mut self, kind: u8, header: &[u8], body: &[u8]) -> bool {
         let frame = Frame::new(kind, header.len(), body.len());
-        let Some(content) = self.claim(frame.content_len()) else { return false };
+        let Some(content) = self.claim(frame) else { return false };
         frame.fill(content, header, body);
         self.commit(frame);
         true

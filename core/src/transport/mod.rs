@@ -27,3 +27,8 @@ pub(crate) use link::{Action, Borrowed, Link, Operation};
 
 /// How a peer broke the protocol.
 pub(crate) type Violation = &'static str;
+
+/// Has the compiler lay the branch that calls it out of the way.
+#[cold]
+#[inline(always)]
+pub(crate) fn unlikely() {}

@@ -12,6 +12,7 @@
 //! | `two_hosts` | A second such machine that runs this program as `agent`, at `SIDELANE_TEST_REMOTE` |
 
 mod budget;
+mod bursts;
 mod connecting;
 mod deaths;
 mod harness;
@@ -27,6 +28,7 @@ mod workers;
 fn main() {
     harness::main(&[
         messages::tests(),
+        bursts::tests(),
         one_sided::tests(),
         connecting::tests(),
         redirecting::tests(),

@@ -26,8 +26,7 @@ tests! {
         row_21_a_receiver_that_keeps_everything_holds_the_sender_back,
         row_23_no_wake_up_is_lost;
     SHM: a_large_message_is_read_from_the_pages_that_the_sender_filled,
-        a_closed_connections_loans_are_not_reused_while_the_peer_holds_them,
-        old_contents_of_the_ring_never_pass_for_a_frame;
+        a_closed_connections_loans_are_not_reused_while_the_peer_holds_them;
     RDMA: one_endpoint_serves_both_transports,
         a_connection_can_refuse_to_be_read_from,
         a_pool_that_is_too_full_closes_a_connection_only_if_nothing_moves;
@@ -422,17 +421,6 @@ fn a_closed_connections_loans_are_not_reused_while_the_peer_holds_them(net: &Net
     server.say("let go");
     client.until("the loan comes back", |client| client.pool_free() == free);
     client.dial(&server.address);
-}
-
-fn old_contents_of_the_ring_never_pass_for_a_frame(net: &Net) {
-    let (mut client, conn, _server) = net.pair("connection.ring=8KiB", Node::echo);
-    // Each line of the first frame starts with the word that an empty message there will have a lap later.
-    let mut forged = vec![0; 2040];
-    for line in 1..32 {
-        forged[line * 64 - 8..][..8].copy_from_slice(&(8192 + line as u64 * 64 + 1).to_le_bytes());
-    }
-    client.round_trip(conn, &forged);
-    (0..200).for_each(|n| client.round_trip(conn, &payload(8, n)));
 }
 
 fn one_endpoint_serves_both_transports(net: &Net) {

@@ -20,6 +20,7 @@ tests! {
 }
 
 const RING: usize = 1024;
+const PADDED: u64 = 1 << 39;
 const SEGMENT: usize = RING + (64 + 3) * KIB;
 
 fn hello() -> Vec<u8> {
@@ -105,9 +106,8 @@ impl Victim {
 
 fn put_frame(segment: &Region, position: usize, kind: u64, body_len: u64, body: &[u8]) {
     segment.mapping().write(RING + position + 8, body);
-    segment
-        .mapping()
-        .write(RING + position, &(body_len << 40 | position as u64 | kind).to_le_bytes());
+    let word = body_len << 40 | PADDED | position as u64 | kind;
+    segment.mapping().write(RING + position, &word.to_le_bytes());
 }
 
 fn loan(offset: u64, len: u32, number: u32) -> Vec<u8> {
@@ -118,7 +118,11 @@ fn row_13_a_peer_that_breaks_the_rules_loses_only_its_own_connection(net: &Net) 
     type Misdeed = fn(&Region, &mut Node, ConnId);
     let misdeeds: [(&str, Misdeed); 8] = [
         ("longer than agreed", |ring, _, _| put_frame(ring, 0, 1, 0xff_ffff, &[])),
-        ("no known kind", |ring, _, _| put_frame(ring, 0, 63, 0, &[])),
+        ("longer than agreed", |ring, _, _| {
+            put_frame(ring, 128, 1, 2049, &[]);
+            put_frame(ring, 64, 1, 8, &[]);
+            put_frame(ring, 0, 1, 8, &[]);
+        }),
         ("wrong length", |ring, _, _| put_frame(ring, 0, 2, 15, &[])),
         ("outside the sender's pool", |ring, _, _| {
             put_frame(ring, 0, 2, 16, &loan(u64::MAX - 8, 4096, 0))
@@ -160,10 +164,13 @@ fn row_13_short_or_unsealed_memory_is_refused(net: &Net) {
     let unsealed = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&unsealed, SEGMENT as u64).unwrap();
     let (good, pipe) = (memory(SEGMENT).file(), std::io::pipe().unwrap().1.into());
+    let skewed = memory(SEGMENT);
+    skewed.mapping().write(16, &u64::MAX.to_le_bytes());
     let mut victim = Victim::new(net);
     for (expected, segment, bell) in [
         ("unsealed", &unsealed, None),
         ("too short", &*memory(4096).file(), None),
+        ("too short", &*skewed.file(), None),
         ("no eventfd", &good, Some(&pipe)),
     ] {
         let (conn, _socket) = victim.meet(segment, bell);

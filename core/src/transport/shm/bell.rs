@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 
 use super::layout::{SLEEP, Words};
+use crate::transport::unlikely;
 
 /// The owner only spins, so its peer needs no fence.
 const SPINS: u64 = 0;
@@ -62,7 +63,11 @@ impl Ringer {
     #[inline(always)]
     pub(super) fn published<W: Words>(&mut self, theirs: &W) -> bool {
         compiler_fence(SeqCst);
-        theirs.load(SLEEP, Relaxed) != SPINS && self.published_to_sleeper(theirs)
+        if theirs.load(SLEEP, Relaxed) == SPINS {
+            return false;
+        }
+        unlikely();
+        self.published_to_sleeper(theirs)
     }
 
     fn published_to_sleeper<W: Words>(&mut self, theirs: &W) -> bool {

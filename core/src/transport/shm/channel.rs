@@ -16,7 +16,7 @@ use sidelane_mempool::{Access, Mapping, Region, RegionOptions};
 
 use super::bell::Sleeper;
 use super::layout::{self, Words};
-use super::link::{Anchor, Half};
+use super::link::Anchor;
 use super::segment::Segment;
 use super::socket::{self, ACCEPT, Bells, CONFIRM, FAREWELL, REFUSE, Received, Socket, WINDOW};
 use super::{Import, Link, admits, credentials, one_sided};
@@ -54,7 +54,7 @@ impl Host {
 
 /// Our half of a connection, made and passed to the peer.
 struct Prepared {
-    half: (Half, Sleeper),
+    half: (Segment, Sleeper),
     bell: Watched<OwnedFd>,
     terms: Terms,
     theirs: Greeting,
@@ -263,21 +263,18 @@ impl Channel {
         let mut files = files.into_iter();
         let mut next =
             || files.next().ok_or(CloseReason::Protocol("the peer passed too few descriptors"));
-        let segment = Segment(map(&next()?, Access::Read)?);
-        let ring = 1_usize << theirs.depth.min(40);
-        if ring < (4 * terms.small_message).max(4096)
-            || segment.0.size() < layout::segment_len(ring, terms.small_message)
-            || segment.load(layout::VERSION, Ordering::Relaxed) != u64::from(VERSION)
-        {
-            return Err(CloseReason::Protocol(
+        let mapping = map(&next()?, Access::Read)?;
+        let segment = Some(1_usize << theirs.depth.min(40))
+            .filter(|ring| *ring >= (4 * terms.small_message).max(4096))
+            .and_then(|ring| Segment::new(mapping, ring, terms.small_message))
+            .filter(|segment| segment.load(layout::VERSION, Ordering::Relaxed) == VERSION.into())
+            .ok_or(CloseReason::Protocol(
                 "the peer's segment is too short, or of another version",
-            ));
-        }
+            ))?;
         let anchor = Anchor { pool: host.map_pool(&next()?)?, _socket: self.socket.share() };
         let bells = Bells::new(bell, next()?)?;
         let operations = offer.port.settings.operations;
-        let mut link =
-            Link::new(half, Half { segment, ring }, bells, anchor, terms.small_message, operations);
+        let mut link = Link::new(half, segment, bells, anchor, operations);
         if let Some(key) = theirs.window {
             let mapping = map(&next()?, key.rights.access())?;
             link.import(Import {
@@ -304,12 +301,15 @@ fn prepare(
     theirs: Greeting,
 ) -> Result<(Prepared, Arc<OwnedFd>), Error> {
     let (terms, ring) = (Terms::between(ours, &theirs), offer.port.settings.ring);
-    let mut options = RegionOptions::new(layout::segment_len(ring, terms.small_message));
+    let skew = (offer.conn.index() * layout::LINE) & layout::SKEW_MASK;
+    let mut options = RegionOptions::new(layout::segment_len(skew, ring, terms.small_message));
     (options.name, options.hugepages) = ("sidelane-ring", Policy::Off);
     offer.port.place(&mut options);
     let region = Region::new(&options)?;
     let file = region.file();
-    let segment = Segment(region.into_mapping());
+    region.mapping().write(layout::SKEW, &skew.to_le_bytes());
+    let segment = Segment::new(region.into_mapping(), ring, terms.small_message);
+    let segment = segment.expect("it was made long enough");
     segment.store(layout::VERSION, VERSION.into(), Ordering::Relaxed);
     if let (Some(window), Some(key)) = (&offer.hello.window, ours.window) {
         window.claim_atomics(CPU_ATOMICS)?;
@@ -317,7 +317,7 @@ fn prepare(
     }
     let sleeper = Sleeper::new(&segment, offer.port.may_sleep.load(Ordering::Relaxed));
     let bell = Bells::ours(&offer.port, offer.conn.index() as u64)?;
-    Ok((Prepared { half: (Half { segment, ring }, sleeper), bell, terms, theirs }, file))
+    Ok((Prepared { half: (segment, sleeper), bell, terms, theirs }, file))
 }
 
 fn map(file: &OwnedFd, access: Access) -> Result<Mapping, CloseReason> {

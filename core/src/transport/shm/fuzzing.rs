@@ -8,10 +8,10 @@ use sidelane_mempool::{Mapping, Pool, Region, RegionOptions};
 use super::layout::{CREDIT, LINE, RETURNS, RING, Words, segment_len};
 use super::loans::{Borrowings, Lent};
 use super::ring::{Reader, Writer};
-use super::segment::{Segment, published};
+use super::segment::{self, Segment};
 use crate::Policy;
 use crate::fuzzing::{SMALL_MESSAGE, read_frame};
-use crate::transport::frame::{Frame, MESSAGE};
+use crate::transport::frame::{Frame, Incoming, MESSAGE};
 
 const RING_SIZE: usize = 4096;
 
@@ -22,53 +22,63 @@ fn options(len: usize) -> RegionOptions {
 }
 
 fn memory() -> Mapping {
-    Region::new(&options(segment_len(RING_SIZE, SMALL_MESSAGE))).expect("memory").into_mapping()
+    let len = segment_len(0, RING_SIZE, SMALL_MESSAGE);
+    Region::new(&options(len)).expect("memory").into_mapping()
 }
 
 thread_local!(static MEMORY: RefCell<([Segment; 2], Mapping, Pool)> = {
     let pool = Pool::new(&options(1 << 16), None).expect("memory");
-    RefCell::new(([memory(), memory()].map(Segment), memory(), pool))
+    let segment = || Segment::new(memory(), RING_SIZE, SMALL_MESSAGE).expect("it is long enough");
+    RefCell::new(([segment(), segment()], memory(), pool))
 });
 
-/// Each 64 bytes are one step: a frame's line, with the peer's credit and returns in its last words.
+/// Each 64 bytes are one step: the start of a frame, with the peer's credit and returns in its last
+/// words.
 pub(crate) fn segment(bytes: &[u8]) {
     MEMORY.with_borrow_mut(|([ours, theirs], their_pool, pool)| {
-        let (mut writer, mut reader) = (Writer::new(RING_SIZE), Reader::new(RING_SIZE));
-        let (mut lent, mut borrowings, mut position) = (Lent::new(), Borrowings::default(), 0);
+        let (mut writer, mut reader) = (Writer::new(ours), Reader::default());
+        let (mut lent, mut borrowings) = (Lent::new(), Borrowings::default());
         for line in bytes.as_chunks::<LINE>().0 {
-            let word = |at: usize| u64::from_le_bytes(line.as_chunks().0[at]);
-            theirs.0.write(RING + position % RING_SIZE, line);
+            let (word, position) =
+                (|at: usize| u64::from_le_bytes(line.as_chunks().0[at]), reader.position());
+            theirs.mapping().write(RING + position as usize % RING_SIZE, line);
             // A fuzzer would hardly guess the position, without which nothing is read.
-            theirs.store(RING + position % RING_SIZE, word(0) ^ position as u64, Relaxed);
+            theirs.store_frame(position, word(0) ^ position, Relaxed);
             theirs.store(CREDIT, word(6), Relaxed);
             theirs.store(RETURNS, word(7), Relaxed);
 
-            if let Ok(Some((frame, offset))) = reader.peek(theirs, SMALL_MESSAGE) {
-                let content =
-                    published(&theirs.0, offset, frame.content_len()).expect("a valid frame fits");
-                if let Some(loan) = read_frame(frame.over(content))
-                    && let Some(body) = published(their_pool, loan.place as usize, loan.len)
+            let (sighting, mut cutter) = (reader.look(theirs), theirs.cutter());
+            let (frame, shape) = sighting.frame();
+            if sighting.is_frame() && cutter.adjust(frame) {
+                let (header, body) = cutter.parts_at(position);
+                let start = theirs.mapping().as_ptr().addr();
+                assert!(body.as_ptr_range().end.addr() - start <= theirs.mapping().size());
+                if let Some(loan) = read_frame(Incoming { kind: frame.kind, header, body })
+                    && let Some(body) = segment::lent(their_pool, loan.place as usize, loan.len)
                     && let Ok(number) = borrowings.add(loan.key)
                     && body[0] == body[loan.len - 1]
                     && line[40] > 0
                 {
                     borrowings.give_back(ours, usize::from(number / 64), 1 << (number % 64));
                 }
-                reader.consume();
-                reader.release(ours);
-                position += super::layout::span(frame.content_len());
+                reader.move_to(shape.end_from(position));
+                reader.release(ours, theirs);
             }
-            if let Some(offset) = writer.claim(theirs, line[41].into()) {
-                ours.bytes_mut(offset, line[41].into()).fill(line[42]);
-                writer.commit(ours, Frame::new(MESSAGE, 0, line[41].into()));
+            let frame = Frame::new(MESSAGE, 0, line[41].into());
+            if writer.fits(ours, theirs, frame.content_len()) {
+                ours.content_mut(writer.position(), frame).fill(line[42]);
+                writer.commit(ours, frame);
+            }
+            if line[43] == 0 {
+                writer.end_burst();
             }
             if lent.has_room(1 << 14) {
                 lent.add(pool.alloc(1).expect("loans are bounded").freeze());
             }
-            lent.reclaim(theirs);
+            lent.reclaim(theirs, pool);
         }
         drop(lent);
         assert_eq!(pool.free_bytes(), pool.size());
-        theirs.0.write(0, &vec![0; theirs.0.size()]);
+        theirs.mapping().write(0, &vec![0; theirs.mapping().size()]);
     });
 }

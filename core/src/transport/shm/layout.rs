@@ -9,6 +9,9 @@ use crate::transport::frame::{Frame, WORD};
 pub(super) const VERSION: usize = 0;
 /// Whether the owner sleeps: see `bell`.
 pub(super) const SLEEP: usize = 8;
+/// How far behind `RING` the ring starts. Were that the same for all, the lines that a sweep of idle
+/// connections polls would fall into the same few sets of the cache.
+pub(super) const SKEW: usize = 16;
 /// How far the peer's ring may be overwritten. Moves a quarter of that ring at a time.
 pub(super) const CREDIT: usize = 128;
 /// How far the peer's ring has been read. Moves with each batch, and is seldom looked at.
@@ -21,25 +24,27 @@ pub(super) const RETURNS: usize = 384;
 pub(super) const GRANTED: usize = 512;
 pub(super) const RING: usize = 1024;
 
-/// Frames start on a cache line.
 pub(super) const LINE: usize = 64;
 
-/// The bytes of the ring that a frame with this much content takes.
-#[inline]
-pub(super) fn span(content_len: usize) -> usize {
-    (WORD + content_len).next_multiple_of(LINE)
-}
+/// The bits that a skew can have: whole lines, within a page.
+pub(super) const SKEW_MASK: usize = 4096 - LINE;
 
 /// A frame that starts near the ring's end runs on past it, so that it is never cut in two.
-pub(super) fn segment_len(ring: usize, small_message: usize) -> usize {
-    RING + ring + span(Frame::max_content(small_message))
+pub(super) fn segment_len(skew: usize, ring: usize, small_message: usize) -> usize {
+    RING + skew + ring + (WORD + Frame::max_content(small_message)).next_multiple_of(LINE)
 }
 
 /// The atomic words of a segment. The ring and the bell are written against this, so that the
 /// model checker can run the very same code.
 pub(super) trait Words {
+    /// The size of the ring, which is a power of two.
+    fn ring(&self) -> u64;
+    /// A word before the ring.
     fn load(&self, offset: usize, order: Ordering) -> u64;
     fn store(&self, offset: usize, value: u64, order: Ordering);
+    /// The word at a position of the ring.
+    fn load_frame(&self, position: u64, order: Ordering) -> u64;
+    fn store_frame(&self, position: u64, value: u64, order: Ordering);
     /// A sequentially consistent fence.
     fn fence();
 }

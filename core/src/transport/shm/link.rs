@@ -6,14 +6,16 @@ use std::sync::Arc;
 use sidelane_mempool::{Mapping, Pool};
 
 use super::bell::{Ringer, Sleeper};
+use super::layout::LINE;
 use super::loans::{Borrowings, Lent};
+use super::messages::Messages;
 use super::one_sided::{self, Import, Imports};
 use super::pace::Pace;
-use super::ring::{Reader, Writer};
-use super::segment::{Segment, published};
+use super::ring::{Reader, Shape, Sighting, Writer};
+use super::segment::{self, Lookout, Segment};
 use super::socket::{Bells, Socket};
 use crate::transport::frame::{self, Frame, Grant, Incoming, Loan};
-use crate::transport::{Borrowed, Operation, Violation};
+use crate::transport::{Borrowed, Operation, Violation, unlikely};
 use crate::window::WindowKey;
 use crate::{CloseReason, Outcome, Result, SharedBuf};
 
@@ -24,20 +26,19 @@ pub(crate) struct Anchor {
     pub(super) _socket: Arc<Socket>,
 }
 
-/// One side's segment, and the size of the ring in it.
-pub(super) struct Half {
-    pub(super) segment: Segment,
-    pub(super) ring: usize,
-}
+/// How far ahead the writer takes lines back from the reader.
+const LOOK_AHEAD: u64 = 16 * LINE as u64;
 
 pub(crate) struct Link {
     ours: Segment,
     theirs: Segment,
     writer: Writer,
     reader: Reader,
+    /// That of the last small message, which the next is likely to share.
+    shape: Shape,
+    peeked_end: u64,
     pace: Pace,
     ringer: Ringer,
-    small_message: usize,
     rest: Box<Rest>,
 }
 
@@ -55,11 +56,10 @@ struct Rest {
 
 impl Link {
     pub(super) fn new(
-        (ours, sleeper): (Half, Sleeper),
-        theirs: Half,
+        (ours, sleeper): (Segment, Sleeper),
+        theirs: Segment,
         bells: Bells,
         anchor: Anchor,
-        small_message: usize,
         max_operations: usize,
     ) -> Self {
         let rest = Rest {
@@ -73,27 +73,40 @@ impl Link {
             max_operations,
         };
         Self {
-            writer: Writer::new(ours.ring),
-            reader: Reader::new(theirs.ring),
-            ours: ours.segment,
-            theirs: theirs.segment,
+            writer: Writer::new(&ours),
+            reader: Reader::default(),
+            ours,
+            theirs,
+            shape: Shape::EMPTY_MESSAGE,
+            peeked_end: 0,
             pace: Pace::default(),
             ringer: Ringer::default(),
-            small_message,
             rest: Box::new(rest),
         }
     }
 
+    /// As [`claim`](Self::claim), for a frame of any length, going by the credit last seen.
     #[inline(always)]
-    pub(crate) fn claim(&mut self, content_len: usize) -> Option<&mut [u8]> {
-        let offset = self.writer.claim(&self.theirs, content_len)?;
-        Some(self.ours.bytes_mut(offset, content_len))
+    pub(crate) fn claim_quickly(&mut self, frame: Frame) -> Option<&mut [u8]> {
+        if frame.is_within(self.ours.small_message())
+            && self.writer.fits_plainly(frame.content_len())
+        {
+            Some(self.ours.content_mut(self.writer.position(), frame))
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    pub(crate) fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
+        let fits = self.writer.fits(&self.ours, &self.theirs, frame.content_len());
+        fits.then(|| self.ours.content_mut(self.writer.position(), frame))
     }
 
     #[inline(always)]
     pub(crate) fn commit(&mut self, frame: Frame) {
         self.writer.commit(&self.ours, frame);
-        self.ours.prefetch_for_writing(self.writer.offset_ahead());
+        self.ours.prefetch_for_writing(self.writer.position() + LOOK_AHEAD);
         self.wake_peer();
     }
 
@@ -115,14 +128,19 @@ impl Link {
     }
 
     pub(crate) fn has_room(&mut self) -> bool {
-        self.writer.fits(&self.theirs, Frame::max_content(self.small_message))
+        self.writer.fits(&self.ours, &self.theirs, Frame::max_content(self.ours.small_message()))
     }
 
+    #[inline]
     pub(crate) fn can_lend(&mut self, limit: usize) -> bool {
-        if !self.rest.lent.has_room(limit) {
-            self.rest.lent.reclaim(&self.theirs);
-        }
         self.rest.lent.has_room(limit) && self.has_room()
+    }
+
+    /// Takes back the buffers that the peer has finished with.
+    pub(crate) fn reclaim(&mut self, pool: &mut Pool) {
+        if self.is_waiting() {
+            self.rest.lent.reclaim(&self.theirs, pool);
+        }
     }
 
     /// Enters a loan in the ledger, ahead of the frame that announces it.
@@ -132,38 +150,91 @@ impl Link {
 
     #[inline(always)]
     pub(crate) fn flush(&mut self) {
+        self.writer.end_burst();
         if self.ringer.flush(&self.theirs) {
             self.rest.bells.ring();
         }
     }
 
+    /// Makes sure that the next frame is a valid small message, and that it is what `shape` and the
+    /// segment expect. Otherwise says whether some other frame is there.
     #[inline(always)]
-    pub(crate) fn peek(&mut self) -> Result<Option<Incoming<'_>>, Violation> {
-        if self.pace.is_resting() {
-            return Ok(None);
+    fn find_message(&mut self) -> Result<(), bool> {
+        let sighting = self.reader.look(&self.theirs);
+        if sighting.is_shaped(self.shape) {
+            return Ok(());
+        } else if !sighting.is_frame() {
+            return Err(false);
         }
-        let Some((frame, offset)) = self.reader.peek(&self.theirs, self.small_message)? else {
-            self.pace.ran_dry(self.reader.position(), self.writer.position());
-            return Ok(None);
-        };
-        let content = published(&self.theirs.0, offset, frame.content_len());
-        Ok(Some(frame.over(content.ok_or("a frame runs past its segment")?)))
+        unlikely();
+        let (frame, shape) = sighting.message().ok_or(true)?;
+        self.theirs.expect(frame).then(|| self.shape = shape).ok_or(true)
     }
 
+    /// Steps past a small message, whose header and body stay in place until
+    /// [`end_batch`](Self::end_batch). Otherwise says whether some other frame is next.
     #[inline(always)]
-    pub(crate) fn consume(&mut self) {
-        self.reader.consume();
+    pub(crate) fn take_message(&mut self) -> Result<(&[u8], &[u8]), bool> {
+        self.find_message()?;
+        let position = self.reader.position();
+        self.reader.move_to(self.shape.end_from(position));
+        Ok(self.theirs.cutter().parts_at(position))
+    }
+
+    /// The small messages at the head of the ring, which stay in place as long.
+    #[inline(always)]
+    pub(crate) fn messages(&mut self) -> Option<Messages<'_>> {
+        self.find_message().ok()?;
+        Some(Messages::new(&self.theirs, self.shape, self.reader.position()))
+    }
+
+    /// Steps past those that were taken.
+    #[inline(always)]
+    pub(crate) fn consume_messages(&mut self, messages: &Messages<'_>) {
+        self.reader.move_to(messages.position());
     }
 
     #[inline]
+    pub(crate) fn peek(&mut self) -> Result<Option<Incoming<'_>>, Violation> {
+        let sighting = self.reader.look(&self.theirs);
+        if !sighting.is_frame() {
+            return Ok(None);
+        }
+        let (frame, shape) = sighting.frame();
+        let mut cutter = self.theirs.cutter();
+        if !cutter.adjust(frame) {
+            return Err(frame::TOO_LONG);
+        }
+        let (header, body) = cutter.parts_at(sighting.position);
+        self.peeked_end = shape.end_from(sighting.position);
+        Ok(Some(Incoming { kind: frame.kind, header, body }))
+    }
+
+    #[inline]
+    pub(crate) fn consume(&mut self) {
+        self.reader.move_to(self.peeked_end);
+    }
+
+    #[inline(always)]
     pub(crate) fn end_batch(&mut self) {
-        if self.reader.release(&self.ours) {
+        if self.reader.release(&self.ours, &self.theirs) {
             self.wake_peer();
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn found_nothing(&mut self) {
+        self.pace.found_nothing(self.reader.position());
+    }
+
+    /// See [`Pace::ran_dry`].
+    #[inline(always)]
+    pub(crate) fn ran_dry(&mut self) -> bool {
+        self.pace.ran_dry(self.reader.position(), self.writer.position())
+    }
+
     pub(crate) fn borrow(&mut self, loan: Loan) -> Result<Option<Borrowed<'_>>, Violation> {
-        let bytes = published(&self.rest.anchor.pool, loan.place as usize, loan.len);
+        let bytes = segment::lent(&self.rest.anchor.pool, loan.place as usize, loan.len);
         let bytes = bytes.ok_or("a loan lies outside the sender's pool")?;
         Ok(Some(Borrowed::Mapped(bytes, self.rest.borrowings.add(loan.key)?)))
     }
@@ -207,10 +278,8 @@ impl Link {
         !self.rest.done.is_empty()
     }
 
-    pub(crate) fn tend(&mut self, _pool: &mut Pool, _held: usize) -> Result<(), CloseReason> {
-        if self.is_waiting() {
-            self.rest.lent.reclaim(&self.theirs);
-        }
+    pub(crate) fn tend(&mut self, pool: &mut Pool, _held: usize) -> Result<(), CloseReason> {
+        self.reclaim(pool);
         self.writer.check().and(self.rest.lent.check()).map_err(CloseReason::Protocol)
     }
 
@@ -232,7 +301,15 @@ impl Link {
 
     #[inline]
     pub(crate) fn has_frame(&self) -> bool {
-        self.reader.is_ready(&self.theirs)
+        self.reader.look(&self.theirs).is_frame()
+    }
+
+    /// Has `lookout` stir once there is a frame.
+    pub(crate) fn aim(&self, lookout: &mut Lookout) {
+        let position = self.reader.position();
+        if Sighting::new(lookout.watch(&self.theirs, position), position).is_frame() {
+            lookout.fix(true);
+        }
     }
 
     pub(crate) fn has_returns(&self) -> bool {

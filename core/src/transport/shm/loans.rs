@@ -5,6 +5,8 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use sidelane_mempool::Pool;
+
 use super::layout::{RETURNS, Words};
 use crate::SharedBuf;
 use crate::transport::Violation;
@@ -60,7 +62,7 @@ impl Lent {
                 .any(|at| theirs.load(RETURNS + 8 * at, Relaxed) != self.returns_seen[at])
     }
 
-    pub(super) fn reclaim(&mut self, theirs: &impl Words) {
+    pub(super) fn reclaim(&mut self, theirs: &impl Words, pool: &mut Pool) {
         for at in self.words() {
             let returns = theirs.load(RETURNS + 8 * at, Acquire);
             let mut back = returns ^ self.returns_seen[at];
@@ -71,8 +73,10 @@ impl Lent {
             self.returns_seen[at] = returns;
             self.out[at] ^= back;
             while back != 0 {
-                let buf = self.buffers[at * 64 + back.trailing_zeros() as usize].take();
-                self.bytes -= buf.map_or(0, |buf| buf.len());
+                if let Some(buf) = self.buffers[at * 64 + back.trailing_zeros() as usize].take() {
+                    self.bytes -= buf.len();
+                    pool.recycle(buf);
+                }
                 back &= back - 1;
             }
         }

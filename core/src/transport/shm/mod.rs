@@ -11,6 +11,7 @@ pub(crate) mod fuzzing;
 mod layout;
 mod link;
 mod loans;
+mod messages;
 #[cfg(test)]
 mod model;
 mod one_sided;
@@ -24,5 +25,7 @@ pub(crate) use channel::{Channel, Host};
 pub(crate) use credentials::admits;
 pub(crate) use link::{Anchor, Link};
 pub(crate) use loans::LoanSet;
+pub(crate) use messages::Messages;
 pub(crate) use one_sided::Import;
 pub(crate) use rendezvous::{Acceptor, socket_path};
+pub(crate) use segment::Lookout;

@@ -18,9 +18,9 @@ use crate::Rights;
 use crate::transport::frame::{Frame, MESSAGE};
 use crate::window::WindowKey;
 
-/// Room for two frames of one line, so that a few wrap around.
-const RING_SIZE: usize = 4 * LINE;
-const WORDS: usize = (RING + RING_SIZE + 2 * LINE) / 8;
+/// So small that a few frames wrap around.
+const RING_SIZE: usize = 5 * LINE;
+const WORDS: usize = (RING + RING_SIZE) / 8;
 
 const NOTHING: usize = usize::MAX;
 const FENCES: usize = usize::MAX - 1;
@@ -47,16 +47,24 @@ impl<const WEAK: usize> Memory<WEAK> {
         )
     }
 
-    fn write_content(&self, offset: usize) {
-        self.contents[offset / 8].with_mut(|_| ());
+    fn write_content(&self, position: u64) {
+        self.contents[offset_of(position) / 8].with_mut(|_| ());
     }
 
-    fn read_content(&self, offset: usize) {
-        self.contents[offset / 8].with(|_| ());
+    fn read_content(&self, position: u64) {
+        self.contents[offset_of(position) / 8].with(|_| ());
     }
 }
 
+fn offset_of(position: u64) -> usize {
+    RING + position as usize % RING_SIZE
+}
+
 impl<const WEAK: usize> Words for Memory<WEAK> {
+    fn ring(&self) -> u64 {
+        RING_SIZE as u64
+    }
+
     fn load(&self, offset: usize, order: Ordering) -> u64 {
         self.words[offset / 8].load(order)
     }
@@ -65,9 +73,25 @@ impl<const WEAK: usize> Words for Memory<WEAK> {
         self.words[offset / 8].store(value, if offset.min(RING) == WEAK { Relaxed } else { order });
     }
 
+    fn load_frame(&self, position: u64, order: Ordering) -> u64 {
+        self.load(offset_of(position), order)
+    }
+
+    fn store_frame(&self, position: u64, value: u64, order: Ordering) {
+        self.store(offset_of(position), value, order);
+    }
+
     fn fence() {
         fence(if WEAK == FENCES { Acquire } else { SeqCst });
     }
+}
+
+/// Steps past the next frame, and gives it with its position.
+fn take(reader: &mut Reader, theirs: &impl Words) -> Option<(Frame, u64)> {
+    let sighting = Some(reader.look(theirs)).filter(|sighting| sighting.is_frame())?;
+    let (frame, shape) = sighting.frame();
+    reader.move_to(shape.end_from(sighting.position));
+    Some((frame, sighting.position))
 }
 
 fn model(check: fn()) {
@@ -77,34 +101,31 @@ fn model(check: fn()) {
 }
 
 fn frames_arrive_in_order_without_races<const WEAK: usize>() {
-    const LENGTHS: [usize; 4] = [8, 60, 16, 24];
+    const LENGTHS: [usize; 4] = [60, 60, 8, 24];
     let sides = Memory::<WEAK>::pair();
     let theirs = sides.clone();
     let writing = thread::spawn(move || {
-        let ([ours, theirs], mut writer) = (&*theirs, Writer::new(RING_SIZE));
+        let [ours, theirs] = &*theirs;
+        let mut writer = Writer::new(ours);
         for len in LENGTHS {
-            let offset = loop {
-                match writer.claim(theirs, len) {
-                    Some(offset) => break offset,
-                    None => thread::yield_now(),
-                }
-            };
-            ours.write_content(offset);
+            while !writer.fits(ours, theirs, len) {
+                thread::yield_now();
+            }
+            ours.write_content(writer.position());
             writer.commit(ours, Frame::new(MESSAGE, 0, len));
         }
     });
-    let ([theirs, ours], mut reader) = (&*sides, Reader::new(RING_SIZE));
+    let ([theirs, ours], mut reader) = (&*sides, Reader::default());
     for len in LENGTHS {
-        let (frame, offset) = loop {
-            match reader.peek(theirs, 64).unwrap() {
+        let (frame, position) = loop {
+            match take(&mut reader, theirs) {
                 Some(found) => break found,
                 None => thread::yield_now(),
             }
         };
         assert_eq!(frame, Frame::new(MESSAGE, 0, len));
-        theirs.read_content(offset);
-        reader.consume();
-        reader.release(ours);
+        theirs.read_content(position);
+        reader.release(ours, theirs);
     }
     writing.join().unwrap();
 }
@@ -123,20 +144,19 @@ fn a_burst_is_seen_or_rung_for<const WEAK: usize>() {
     let theirs = sides.clone();
     let writing = thread::spawn(move || {
         let ([ours, theirs], mut writer, mut ringer) =
-            (&*theirs, Writer::new(RING_SIZE), Ringer::default());
+            (&*theirs, Writer::new(&theirs[0]), Ringer::default());
         let mut publish = || {
-            writer.claim(theirs, 0).unwrap();
+            assert!(writer.fits(ours, theirs, 0));
             writer.commit(ours, Frame::new(MESSAGE, 0, 0));
             ringer.published(theirs)
         };
         let first = publish();
         (first, first | publish() | ringer.flush(theirs))
     });
-    let ([theirs, ours], mut reader, mut taken) = (&*sides, Reader::new(RING_SIZE), 0);
+    let ([theirs, ours], mut reader, mut taken) = (&*sides, Reader::default(), 0);
     sleeper.arm(ours);
     Memory::<WEAK>::fence();
-    while reader.peek(theirs, 64).unwrap().is_some() {
-        reader.consume();
+    while take(&mut reader, theirs).is_some() {
         taken += 1;
     }
     let (rung_at_once, rung) = writing.join().unwrap();

@@ -1,110 +1,113 @@
 //! A ring of frames with one writer and one reader.
 //!
-//! Positions count bytes from the start of the connection. A frame's word shares a cache line with
-//! its first 56 bytes and is stored last, so a small message costs the reader one line. The word's
-//! low half is the frame's position with its kind in the six spare bits, which no earlier lap's
-//! word can equal.
+//! Positions count bytes from the start of the connection. A frame's word is stored last, and its
+//! low half is the frame's position with its kind in the three spare bits. A lone frame is padded
+//! to the end of its cache line, so that the next has word and body in one line. The frames of a
+//! burst are packed, so that fewer lines cross between the cores.
 //!
 //! Two pairs order everything: (1) the writer releases a frame's word, and the reader acquires it;
 //! (2) the reader releases `CREDIT`, and the writer acquires it before it overwrites.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{CREDIT, LINE, PROGRESS, RING, Words, span};
-use crate::transport::Violation;
-use crate::transport::frame::{Frame, WORD};
+use super::layout::{CREDIT, LINE, PROGRESS, Words};
+use crate::transport::frame::{Frame, KIND_MASK, MESSAGE, WORD};
+use crate::transport::{Violation, unlikely};
 
-/// Held back from ordinary frames: a line for the closing frame, and the one after it, whose word
-/// a commit may have to clear.
-const RESERVE: u64 = 2 * LINE as u64;
+/// Held back from a frame's content: its word and padding, the closing frame, and the word after
+/// that, which a commit may have to clear.
+const RESERVE: u64 = 3 * LINE as u64;
 
-/// How far ahead the writer takes lines back from the reader.
-const LOOK_AHEAD: u64 = 16 * LINE as u64;
+/// This much with no flush between is a burst.
+const BURST: u64 = 8 * LINE as u64;
 
+/// The kind of the frame at `position`, or a number outside the kinds if `word` is not its word.
 #[inline(always)]
-fn is_frame_at(word: u64, position: u64) -> bool {
-    (word as u32 ^ position as u32).wrapping_sub(1) < LINE as u32 - 1
+fn kind_at(word: u64, position: u64) -> u32 {
+    word as u32 ^ position as u32
 }
 
+/// The position after a frame. `alignment` is that of the next, less one.
+#[inline(always)]
+fn end_of(position: u64, content_len: usize, alignment: u64) -> u64 {
+    ((position + (WORD - 1 + content_len) as u64) | alignment) + 1
+}
+
+/// The bit in a frame's word, and the alignment that it stands for, less one.
+#[derive(Clone, Copy)]
+struct Spacing {
+    flag: u64,
+    alignment: u64,
+}
+
+const PADDED: Spacing = Spacing { flag: 1 << 39, alignment: LINE as u64 - 1 };
+const PACKED: Spacing = Spacing { flag: 0, alignment: WORD as u64 - 1 };
+
 pub(super) struct Writer {
-    mask: u64,
     position: u64,
-    /// Frames may end here, going by the last credit seen.
+    /// A frame's position plus its content may reach this, going by the last credit seen.
     limit: u64,
-    /// Up to here, a line may start with old content instead of an old word.
-    dirty_until: u64,
+    /// The limit, or before it the place where sends turn into a burst.
+    checkpoint: u64,
+    spacing: Spacing,
+    flushed: u64,
     bad_credit: bool,
 }
 
 impl Writer {
-    /// `size` is a power of two.
-    pub(super) fn new(size: usize) -> Self {
-        let size = size as u64;
-        Self {
-            mask: size - 1,
-            position: 0,
-            limit: size - RESERVE,
-            dirty_until: 0,
-            bad_credit: false,
-        }
+    pub(super) fn new(ours: &impl Words) -> Self {
+        let limit = ours.ring() - RESERVE;
+        let checkpoint = limit.min(BURST);
+        Self { position: 0, limit, checkpoint, spacing: PADDED, flushed: 0, bad_credit: false }
     }
 
+    /// Whether this much content fits, with nothing to be looked at or changed first.
     #[inline(always)]
-    fn offset(&self, position: u64) -> usize {
-        RING + (position & self.mask) as usize
+    pub(super) fn fits_plainly(&self, content_len: usize) -> bool {
+        self.position + content_len as u64 <= self.checkpoint
     }
 
-    #[inline(always)]
-    pub(super) fn fits(&mut self, theirs: &impl Words, content_len: usize) -> bool {
-        let end = self.position + span(content_len) as u64;
-        end <= self.limit || end <= self.refresh(theirs)
-    }
-
-    #[cold]
-    fn refresh(&mut self, theirs: &impl Words) -> u64 {
-        match theirs.load(CREDIT, Acquire) {
-            credit if credit <= self.position => self.limit = credit + self.mask + 1 - RESERVE,
-            _ => self.bad_credit = true,
+    #[inline]
+    pub(super) fn fits<W: Words>(&mut self, ours: &W, theirs: &W, content_len: usize) -> bool {
+        let end = self.position + content_len as u64;
+        if end > self.limit {
+            match theirs.load(CREDIT, Acquire) {
+                credit if credit <= self.position => self.limit = credit + ours.ring() - RESERVE,
+                _ => self.bad_credit = true,
+            }
         }
-        self.limit
+        if self.position >= self.flushed + BURST {
+            (self.spacing, self.checkpoint) = (PACKED, self.limit);
+        }
+        end <= self.limit
     }
 
-    /// Where the next frame's content goes, if it fits.
-    #[inline(always)]
-    pub(super) fn claim(&mut self, theirs: &impl Words, content_len: usize) -> Option<usize> {
-        if !self.fits(theirs, content_len) {
-            return None;
-        }
-        if content_len > LINE - WORD {
-            let end = self.position + span(content_len) as u64;
-            self.dirty_until = self.dirty_until.max(end + self.mask + 1);
-        }
-        Some(self.offset(self.position) + WORD)
-    }
-
-    /// Publishes what was claimed. One last, empty frame needs no claim.
+    /// Publishes a frame that fits. One last, empty frame always does.
     #[inline(always)]
     pub(super) fn commit(&mut self, ours: &impl Words, frame: Frame) {
-        let next = self.position + span(frame.content_len()) as u64;
+        let (position, Spacing { flag, alignment }) = (self.position, self.spacing);
+        let next = end_of(position, frame.content_len(), alignment);
         // Old content must not pass for the next word. Looking is cheaper than always clearing,
         // which would take the line away from the reader.
-        if next < self.dirty_until && is_frame_at(ours.load(self.offset(next), Relaxed), next) {
-            ours.store(self.offset(next), 0, Relaxed);
+        if Sighting::new(ours.load_frame(next, Relaxed), next).is_frame() {
+            unlikely();
+            ours.store_frame(next, 0, Relaxed);
         }
-        let word = frame.encode() | u64::from(self.position as u32);
-        ours.store(self.offset(self.position), word, Release);
+        ours.store_frame(position, frame.encode() | flag | u64::from(position as u32), Release);
         self.position = next;
+    }
+
+    #[inline(always)]
+    pub(super) fn end_burst(&mut self) {
+        if self.flushed != self.position {
+            (self.flushed, self.spacing) = (self.position, PADDED);
+            self.checkpoint = self.limit.min(self.position + BURST);
+        }
     }
 
     #[inline(always)]
     pub(super) fn position(&self) -> u64 {
         self.position
-    }
-
-    /// A line that will be written soon, and that the reader has finished with.
-    #[inline(always)]
-    pub(super) fn offset_ahead(&self) -> usize {
-        self.offset((self.position + LOOK_AHEAD).min(self.limit))
     }
 
     pub(super) fn check(&self) -> Result<(), Violation> {
@@ -117,60 +120,91 @@ impl Writer {
     }
 }
 
+/// The word at a reader's position, which may be a frame's.
+#[derive(Clone, Copy)]
+pub(super) struct Sighting {
+    word: u64,
+    pub(super) position: u64,
+}
+
+/// All of a frame's word but its position.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    word: u64,
+    content_len: usize,
+    alignment: u64,
+}
+
+impl Shape {
+    pub(super) const EMPTY_MESSAGE: Self =
+        Self { word: MESSAGE as u64, content_len: 0, alignment: PACKED.alignment };
+
+    #[inline(always)]
+    pub(super) fn end_from(self, position: u64) -> u64 {
+        end_of(position, self.content_len, self.alignment)
+    }
+}
+
+impl Sighting {
+    #[inline(always)]
+    pub(super) fn new(word: u64, position: u64) -> Self {
+        Self { word, position }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_frame(self) -> bool {
+        (1..=KIND_MASK.into()).contains(&kind_at(self.word, self.position))
+    }
+
+    #[inline(always)]
+    pub(super) fn is_shaped(self, shape: Shape) -> bool {
+        self.word ^ u64::from(self.position as u32) == shape.word
+    }
+
+    /// The frame that is here. Its lengths are the peer's claim, and have yet to be checked.
+    #[inline(always)]
+    pub(super) fn frame(self) -> (Frame, Shape) {
+        let (word, frame) =
+            (self.word ^ u64::from(self.position as u32), Frame::unchecked(self.word));
+        let Spacing { alignment, .. } = if word & PADDED.flag == 0 { PACKED } else { PADDED };
+        (frame, Shape { word, content_len: frame.content_len(), alignment })
+    }
+
+    /// As [`frame`](Self::frame), if there is one and it is a small message.
+    #[inline(always)]
+    pub(super) fn message(self) -> Option<(Frame, Shape)> {
+        if kind_at(self.word, self.position) == MESSAGE.into() { Some(self.frame()) } else { None }
+    }
+}
+
+#[derive(Default)]
 pub(super) struct Reader {
-    mask: u64,
     position: u64,
-    peeked_end: u64,
     credited: u64,
 }
 
 impl Reader {
-    pub(super) fn new(size: usize) -> Self {
-        Self { mask: size as u64 - 1, position: 0, peeked_end: 0, credited: 0 }
-    }
-
-    #[inline(always)]
-    fn offset(&self) -> usize {
-        RING + (self.position & self.mask) as usize
-    }
-
     #[inline(always)]
     pub(super) fn position(&self) -> u64 {
         self.position
     }
 
     #[inline(always)]
-    pub(super) fn is_ready(&self, theirs: &impl Words) -> bool {
-        is_frame_at(theirs.load(self.offset(), Relaxed), self.position)
-    }
-
-    /// The next frame, and where its content is.
-    #[inline(always)]
-    pub(super) fn peek(
-        &mut self,
-        theirs: &impl Words,
-        small_message: usize,
-    ) -> Result<Option<(Frame, usize)>, Violation> {
-        let word = theirs.load(self.offset(), Acquire);
-        if !is_frame_at(word, self.position) {
-            return Ok(None);
-        }
-        let frame = Frame::decode(word, small_message)?;
-        self.peeked_end = self.position + span(frame.content_len()) as u64;
-        Ok(Some((frame, self.offset() + WORD)))
+    pub(super) fn look(&self, theirs: &impl Words) -> Sighting {
+        Sighting::new(theirs.load_frame(self.position, Acquire), self.position)
     }
 
     #[inline(always)]
-    pub(super) fn consume(&mut self) {
-        self.position = self.peeked_end;
+    pub(super) fn move_to(&mut self, position: u64) {
+        self.position = position;
     }
 
     /// Says whether the writer was given more room. The longest frame takes under half of a ring,
     /// so a writer never waits for the quarter that is held back.
-    #[inline]
-    pub(super) fn release(&mut self, ours: &impl Words) -> bool {
+    #[inline(always)]
+    pub(super) fn release<W: Words>(&mut self, ours: &W, theirs: &W) -> bool {
         ours.store(PROGRESS, self.position, Relaxed);
-        let due = self.position - self.credited > self.mask / 4;
+        let due = self.position - self.credited >= theirs.ring() / 4;
         if due {
             self.credited = self.position;
             ours.store(CREDIT, self.position, Release);

@@ -4,31 +4,79 @@
 //! all other writes. By the ring's protocol and the loan ledger, bytes that are being read are not
 //! being written. A same-host peer is trusted to keep to that; if it does not, the bytes change
 //! under the reader, but no length or offset is ever read through these slices twice.
+//!
+//! A segment is long enough for the longest frame at any position, so masking a position is all
+//! the bounds check that a frame of an agreed length needs.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::slice;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use sidelane_mempool::{Access, Mapping};
 
-use super::layout::Words;
+use super::layout::{RING, SKEW, SKEW_MASK, Words, segment_len};
+use crate::transport::frame::{Frame, WORD};
 
-pub(super) struct Segment(pub(super) Mapping);
+pub(super) struct Segment {
+    mapping: Arc<Mapping>,
+    start: *mut u8,
+    ring: *mut u8,
+    /// Turns a position into the offset of a word of the ring.
+    mask: u64,
+    small_message: usize,
+    expected: Cut,
+}
+
+// SAFETY: the pointers are into `mapping`, which belongs to no thread.
+unsafe impl Send for Segment {}
 
 impl Segment {
+    /// `None` if the mapping is too short. `ring` and `small_message` are powers of two.
+    pub(super) fn new(mapping: Mapping, ring: usize, small_message: usize) -> Option<Self> {
+        assert!(ring >= WORD && ring.max(small_message) <= isize::MAX as usize / 4);
+        let mut skew = [0; WORD];
+        mapping.read(SKEW.min(mapping.size().checked_sub(WORD)?), &mut skew);
+        let skew = usize::from_le_bytes(skew) & SKEW_MASK;
+        (mapping.size() >= segment_len(skew, ring, small_message)).then(|| Self {
+            ring: mapping.as_ptr().wrapping_add(RING + skew),
+            start: mapping.as_ptr(),
+            mapping: Arc::new(mapping),
+            mask: ((ring - 1) & !(WORD - 1)) as u64,
+            small_message,
+            expected: Cut::default(),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn small_message(&self) -> usize {
+        self.small_message
+    }
+
+    #[inline(always)]
+    fn at(&self, position: u64) -> *mut u8 {
+        self.ring.wrapping_add((position & self.mask) as usize)
+    }
+
     #[inline(always)]
     fn word(&self, offset: usize) -> &AtomicU64 {
-        let offset = offset & !7;
-        assert!(offset < self.0.size() & !7);
+        assert!(offset < RING);
         // SAFETY: aligned, in bounds and mapped while `self` lives. Our own segment is writable,
         // and the peer's gets only relaxed loads, which are valid on a read-only mapping.
-        unsafe { AtomicU64::from_ptr(self.0.as_ptr().add(offset).cast()) }
+        unsafe { AtomicU64::from_ptr(self.start.add(offset & !7).cast()) }
+    }
+
+    #[inline(always)]
+    fn frame_word(&self, position: u64) -> &AtomicU64 {
+        // SAFETY: as above.
+        unsafe { AtomicU64::from_ptr(self.at(position).cast()) }
     }
 
     /// Begins to take a cache line from the peer, so that a later store need not wait for it.
     #[inline(always)]
-    pub(super) fn prefetch_for_writing(&self, offset: usize) {
-        let _line = self.0.as_ptr().wrapping_add(offset);
+    pub(super) fn prefetch_for_writing(&self, position: u64) {
+        let _line = self.at(position);
         // SAFETY: a prefetch changes nothing and never faults, and every x86-64 CPU takes this one.
         #[cfg(target_arch = "x86_64")]
         unsafe {
@@ -38,28 +86,173 @@ impl Segment {
 
     /// Room for content in our own segment, which the peer does not read until it is committed.
     #[inline(always)]
-    pub(super) fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
-        debug_assert_eq!(self.0.access(), Access::ReadWrite);
-        assert!(offset.checked_add(len).is_some_and(|end| end <= self.0.size()));
+    pub(super) fn content_mut(&mut self, position: u64, frame: Frame) -> &mut [u8] {
+        debug_assert_eq!(self.mapping.access(), Access::ReadWrite);
+        assert!(frame.is_within(self.small_message));
         // SAFETY: in bounds, and `&mut self` shuts out the only other way to these bytes.
-        unsafe { slice::from_raw_parts_mut(self.0.as_ptr().add(offset), len) }
+        unsafe { slice::from_raw_parts_mut(self.at(position).add(WORD), frame.content_len()) }
     }
+
+    /// Has the [`cutter`](Self::cutter) cut frames like this one, unless it is too long.
+    #[inline(always)]
+    pub(super) fn expect(&mut self, frame: Frame) -> bool {
+        let is_within = frame.is_within(self.small_message);
+        if is_within {
+            self.expected = Cut::of(frame);
+        }
+        is_within
+    }
+
+    #[inline(always)]
+    pub(super) fn cutter(&self) -> Cutter<'_> {
+        let Self { ring, mask, small_message, expected, .. } = *self;
+        Cutter { ring, mask, small_message, cut: expected, mapped: PhantomData }
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn mapping(&self) -> &Mapping {
+        &self.mapping
+    }
+}
+
+/// Where the parts of a frame are, from its word on. It is no longer than agreed.
+#[derive(Clone, Copy, Default)]
+struct Cut {
+    header_len: usize,
+    body_at: usize,
+    body_len: usize,
+}
+
+impl Cut {
+    #[inline(always)]
+    fn of(frame: Frame) -> Self {
+        let Frame { header_len, body_len, .. } = frame;
+        Self { header_len, body_at: WORD + frame.body_offset(), body_len }
+    }
+}
+
+/// Cuts frames of one checked size out of a peer's ring.
+#[derive(Clone, Copy)]
+pub(super) struct Cutter<'a> {
+    ring: *mut u8,
+    mask: u64,
+    small_message: usize,
+    cut: Cut,
+    mapped: PhantomData<&'a Segment>,
+}
+
+impl<'a> Cutter<'a> {
+    #[inline(always)]
+    fn at(&self, position: u64) -> *mut u8 {
+        self.ring.wrapping_add((position & self.mask) as usize)
+    }
+
+    /// Goes on with frames like this one, unless it is too long.
+    #[inline(always)]
+    pub(super) fn adjust(&mut self, frame: Frame) -> bool {
+        let is_within = frame.is_within(self.small_message);
+        if is_within {
+            self.cut = Cut::of(frame);
+        }
+        is_within
+    }
+
+    #[inline(always)]
+    pub(super) fn word_at(&self, position: u64, order: Ordering) -> u64 {
+        // SAFETY: as in `Segment::word`.
+        load(unsafe { AtomicU64::from_ptr(self.at(position).cast()) }, order)
+    }
+
+    /// The header and the body of a frame that the peer has committed.
+    #[inline(always)]
+    pub(super) fn parts_at(&self, position: u64) -> (&'a [u8], &'a [u8]) {
+        let (word, Cut { header_len, body_at, body_len }) = (self.at(position), self.cut);
+        // SAFETY: in bounds and mapped while borrowed. The peer leaves them alone: see the invariant.
+        unsafe {
+            let header = slice::from_raw_parts(word.add(WORD), header_len);
+            (header, slice::from_raw_parts(word.add(body_at), body_len))
+        }
+    }
+}
+
+/// Watches one word of a peer's ring for any change.
+pub(crate) struct Lookout {
+    /// In `mapping`, or else `STILL`.
+    word: *const AtomicU64,
+    seen: u64,
+    mapping: Option<Arc<Mapping>>,
+}
+
+static STILL: AtomicU64 = AtomicU64::new(0);
+
+// SAFETY: the word is atomic, and stays mapped on any thread.
+unsafe impl Send for Lookout {}
+
+impl Default for Lookout {
+    fn default() -> Self {
+        Self { word: &raw const STILL, seen: 0, mapping: None }
+    }
+}
+
+impl Lookout {
+    /// Watches the word at `position`, and returns what that holds now.
+    pub(super) fn watch(&mut self, theirs: &Segment, position: u64) -> u64 {
+        if !self.mapping.as_ref().is_some_and(|mapping| Arc::ptr_eq(mapping, &theirs.mapping)) {
+            self.mapping = Some(theirs.mapping.clone());
+        }
+        self.word = theirs.at(position).cast();
+        self.seen = theirs.load_frame(position, Ordering::Relaxed);
+        self.seen
+    }
+
+    /// Watches nothing, and gives this answer from now on.
+    #[inline]
+    pub(crate) fn fix(&mut self, is_stirring: bool) {
+        (self.word, self.seen) = (&raw const STILL, is_stirring.into());
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_stirring(&self) -> bool {
+        // SAFETY: the word is a static, or aligned and in the mapping that `self` keeps.
+        unsafe { &*self.word }.load(Ordering::Relaxed) != self.seen
+    }
+}
+
+#[inline(always)]
+fn load(word: &AtomicU64, order: Ordering) -> u64 {
+    let value = word.load(Ordering::Relaxed);
+    if order != Ordering::Relaxed {
+        fence(order);
+    }
+    value
 }
 
 impl Words for Segment {
     #[inline(always)]
+    fn ring(&self) -> u64 {
+        self.mask + WORD as u64
+    }
+
+    #[inline(always)]
     fn load(&self, offset: usize, order: Ordering) -> u64 {
-        let value = self.word(offset).load(Ordering::Relaxed);
-        if order != Ordering::Relaxed {
-            fence(order);
-        }
-        value
+        load(self.word(offset), order)
     }
 
     #[inline(always)]
     fn store(&self, offset: usize, value: u64, order: Ordering) {
-        debug_assert_eq!(self.0.access(), Access::ReadWrite);
+        debug_assert_eq!(self.mapping.access(), Access::ReadWrite);
         self.word(offset).store(value, order);
+    }
+
+    #[inline(always)]
+    fn load_frame(&self, position: u64, order: Ordering) -> u64 {
+        load(self.frame_word(position), order)
+    }
+
+    #[inline(always)]
+    fn store_frame(&self, position: u64, value: u64, order: Ordering) {
+        debug_assert_eq!(self.mapping.access(), Access::ReadWrite);
+        self.frame_word(position).store(value, order);
     }
 
     #[inline]
@@ -68,9 +261,9 @@ impl Words for Segment {
     }
 }
 
-/// Bytes that the peer has committed to its ring or lent from its pool, if they are in bounds.
+/// Bytes that the peer has lent from its pool, if they are in bounds.
 #[inline(always)]
-pub(super) fn published(mapping: &Mapping, offset: usize, len: usize) -> Option<&[u8]> {
+pub(super) fn lent(mapping: &Mapping, offset: usize, len: usize) -> Option<&[u8]> {
     let in_bounds = offset.checked_add(len).is_some_and(|end| end <= mapping.size());
     // SAFETY: in bounds and mapped while borrowed. The peer leaves them alone: see the invariant.
     in_bounds.then(|| unsafe { slice::from_raw_parts(mapping.as_ptr().add(offset), len) })

@@ -65,8 +65,8 @@ impl Link {
     }
 
     #[inline]
-    pub(crate) fn claim(&mut self, content_len: usize) -> Option<&mut [u8]> {
-        self.outbox.claim(&mut self.qp, content_len)
+    pub(crate) fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
+        self.outbox.claim(&mut self.qp, frame.content_len())
     }
 
     #[inline]
