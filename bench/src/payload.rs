@@ -2,6 +2,7 @@
 
 /// Up to this size a message is always written and read whole.
 pub(crate) const ALWAYS_WHOLE: usize = 256;
+const BLOCK: usize = 32;
 
 /// Writes and checks payloads: every byte, or a stamp at each end.
 #[derive(Clone, Copy, Debug)]
@@ -21,39 +22,71 @@ impl Pattern {
         Self { size, is_whole: verify || size <= ALWAYS_WHOLE }
     }
 
+    /// The first block is written inline and the rest by a call, since a loop that is quick for a
+    /// long payload takes longer to set up than a short one takes to write.
     #[inline(always)]
     pub(crate) fn fill(self, bytes: &mut [u8], sequence: u64) {
-        let mut value = stamp(sequence);
-        if !self.is_whole {
-            bytes[..8].copy_from_slice(&value.to_le_bytes());
-            return bytes[self.size - 8..].copy_from_slice(&value.to_le_bytes());
+        let value = stamp(sequence);
+        match bytes.split_first_chunk_mut::<BLOCK>() {
+            Some((block, rest)) if self.is_whole => {
+                write_words(block, value);
+                if !rest.is_empty() {
+                    write_all(rest, value.wrapping_add(BLOCK as u64 / 8));
+                }
+            }
+            Some(_) => {
+                bytes[..8].copy_from_slice(&value.to_le_bytes());
+                bytes[self.size - 8..].copy_from_slice(&value.to_le_bytes());
+            }
+            None => write_all(bytes, value),
         }
-        let (words, tail) = bytes.as_chunks_mut();
-        for word in words {
-            *word = value.to_le_bytes();
-            value = value.wrapping_add(1);
-        }
-        tail.iter_mut().zip(value.to_le_bytes()).for_each(|(byte, value)| *byte = value);
     }
 
     #[inline(always)]
     pub(crate) fn holds(self, bytes: &[u8], sequence: u64) -> bool {
-        let mut value = stamp(sequence);
-        if bytes.len() != self.size {
-            return false;
+        let value = stamp(sequence);
+        match bytes.split_first_chunk::<BLOCK>() {
+            _ if bytes.len() != self.size => false,
+            Some((block, rest)) if self.is_whole => {
+                has_words(block, value)
+                    && (rest.is_empty() || has_all(rest, value.wrapping_add(BLOCK as u64 / 8)))
+            }
+            Some(_) => {
+                bytes[..8] == value.to_le_bytes() && bytes[self.size - 8..] == value.to_le_bytes()
+            }
+            None => has_all(bytes, value),
         }
-        if !self.is_whole {
-            return bytes[..8] == value.to_le_bytes()
-                && bytes[self.size - 8..] == value.to_le_bytes();
-        }
-        let (words, tail) = bytes.as_chunks();
-        let mut wrong = 0;
-        for word in words {
-            wrong |= u64::from_le_bytes(*word) ^ value;
-            value = value.wrapping_add(1);
-        }
-        wrong == 0 && tail.iter().zip(value.to_le_bytes()).all(|(byte, value)| *byte == value)
     }
+}
+
+/// Words count up from `first`.
+#[inline(always)]
+fn write_words(bytes: &mut [u8], first: u64) {
+    for (at, word) in bytes.as_chunks_mut().0.iter_mut().enumerate() {
+        *word = first.wrapping_add(at as u64).to_le_bytes();
+    }
+}
+
+#[inline(always)]
+fn has_words(bytes: &[u8], first: u64) -> bool {
+    let words = bytes.as_chunks().0.iter().enumerate();
+    let wrong =
+        |(at, word): (usize, &[u8; 8])| u64::from_le_bytes(*word) ^ first.wrapping_add(at as u64);
+    words.map(wrong).fold(0, |all, bits| all | bits) == 0
+}
+
+#[inline(never)]
+fn write_all(bytes: &mut [u8], first: u64) {
+    write_words(bytes, first);
+    let last = first.wrapping_add(bytes.len() as u64 / 8).to_le_bytes();
+    bytes.as_chunks_mut::<8>().1.iter_mut().zip(last).for_each(|(byte, value)| *byte = value);
+}
+
+#[inline(never)]
+fn has_all(bytes: &[u8], first: u64) -> bool {
+    let last = first.wrapping_add(bytes.len() as u64 / 8).to_le_bytes();
+    has_words(bytes, first)
+        && bytes.as_chunks::<8>().1.iter().zip(last).all(|(byte, value)| *byte == value)
 }
 
 /// A window that a peer writes payloads into.
@@ -95,7 +128,15 @@ mod tests {
 
     #[test]
     fn a_check_fails_for_any_byte_that_it_covers_and_for_the_wrong_message() {
-        for (size, verify) in [(1, false), (13, false), (256, false), (257, false), (257, true)] {
+        for (size, verify) in [
+            (1, false),
+            (13, false),
+            (32, false),
+            (45, false),
+            (256, false),
+            (257, false),
+            (257, true),
+        ] {
             let (pattern, mut bytes) = (Pattern::new(size, verify), vec![0; size]);
             pattern.fill(&mut bytes, 7);
             assert!(

@@ -144,7 +144,7 @@ pub(crate) fn send_payload(
         conn,
         pattern.size,
         #[inline(always)]
-        |bytes| {
+        move |bytes| {
             pattern.fill(bytes, sequence);
             bytes.len()
         },

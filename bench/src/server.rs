@@ -147,7 +147,9 @@ impl Handler for Server {
             return session.tally(cx, read_tally(message.header()));
         }
         session.received += 1;
-        session.errors += u64::from(!session.pattern.holds(&message, session.received));
+        if !session.pattern.holds(&message, session.received) {
+            session.note_error();
+        }
         if session.terms.mode == Mode::Latency {
             match send_payload(cx, session.conn, session.pattern, session.answered + 1) {
                 Ok(()) => session.answered += 1,
@@ -176,6 +178,11 @@ impl Session {
     fn has_write(&mut self, sequence: u64) -> bool {
         let slot = self.terms.slot(sequence);
         self.target.as_mut().is_some_and(|target| target.holds(slot, sequence))
+    }
+
+    #[cold]
+    fn note_error(&mut self) {
+        self.errors += 1;
     }
 
     #[cold]

@@ -58,7 +58,9 @@ impl Driver for PingPong {
         let (pattern, Some(lane)) = (lanes.pattern, lanes.all.first_mut()) else { return };
         let mut issued = lane.issued;
         lane.completed = issued;
-        lanes.errors += u64::from(!pattern.holds(message, issued));
+        if !pattern.holds(message, issued) {
+            lanes.errors += 1;
+        }
         if issued < self.stint.limit {
             match send_payload(cx, lane.conn, pattern, issued + 1) {
                 Ok(()) => {
