@@ -5,6 +5,9 @@
 //   VERBS_WATCH_FREE_POLLS  after this many empty polls with no post between them, a poll waits
 //                           here for a completion, so that the program runs no code while it waits
 //
+// Under callgrind, it has only the polling thread counted, from its first completion until a queue
+// pair is destroyed. Before and after, that thread may spin with no queue to wait on.
+//
 // It expects one provider, and one thread that posts and polls.
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -13,6 +16,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <valgrind/callgrind.h>
 
 // The program has timers and other threads to attend to, so a wait ends after this long.
 #define LONGEST_WAIT_NS 20000000
@@ -41,7 +45,11 @@ static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions) {
   if (!found && has_traffic && empty_in_a_row >= free_polls)
     for (long long end = now_ns() + LONGEST_WAIT_NS; !found && now_ns() < end;)
       found = provider.poll_cq(cq, most, completions);
-  has_traffic |= found;
+  if (found && !has_traffic) {
+    has_traffic = 1;
+    CALLGRIND_START_INSTRUMENTATION;
+    CALLGRIND_TOGGLE_COLLECT;
+  }
   empty_polls += !found;
   empty_in_a_row = found ? 0 : empty_in_a_row + 1;
   return found;
@@ -58,6 +66,12 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *own
   }
   __typeof__(ibv_create_cq) *create = dlvsym(RTLD_NEXT, "ibv_create_cq", "IBVERBS_1.1");
   return create(context, entries, owner, channel, vector);
+}
+
+int ibv_destroy_qp(struct ibv_qp *qp) {
+  if (has_traffic) CALLGRIND_STOP_INSTRUMENTATION;
+  __typeof__(ibv_destroy_qp) *destroy = dlvsym(RTLD_NEXT, "ibv_destroy_qp", "IBVERBS_1.1");
+  return destroy(qp);
 }
 
 __attribute__((destructor)) static void report(void) {

@@ -12,6 +12,7 @@ mod process;
 mod rdma;
 mod report;
 mod rounds;
+mod schedule;
 mod sidelane;
 mod summary;
 mod table;

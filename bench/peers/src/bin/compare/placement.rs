@@ -6,7 +6,7 @@
 /// The floor has moved if its two readings differ by more than this factor.
 const STEADY: f64 = 1.2;
 /// A reading belongs to a placement within this factor of it.
-const REACH: f64 = 1.3;
+pub const REACH: f64 = 1.3;
 /// A smaller share of the readings is noise.
 const LEAST_SHARE: f64 = 0.03;
 

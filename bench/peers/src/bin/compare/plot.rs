@@ -49,7 +49,9 @@ pub fn draw(summary: &Summary<'_>, floor_ns: Option<f64>) -> Result<String> {
         bars(&upper, summary, small, "32 B round trip (less is better)", table::time)?;
         let stream = scope(Work::Stream, Metric::Rate);
         bars(&lower, summary, stream, "32 B one way (more is better)", table::rate)?;
-        let note = format!("* Neither writes nor reads the payload. {}.", summary.results.machine);
+        let floor = placement.map_or("unknown".to_owned(), |at| table::time(summary.floors[at]));
+        let machine = &summary.results.machine;
+        let note = format!("* Neither writes nor reads the payload. {machine}, floor {floor}.");
         footer.draw_text(&note, &(FONT, 15).into_font().color(&BLACK.mix(0.7)), (16, 6))?;
         whole.present()?;
     }

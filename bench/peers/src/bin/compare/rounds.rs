@@ -1,9 +1,9 @@
 //! Alternating short rounds, each between two readings of the floor.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,14 +11,14 @@ use crate::contestant::Contestant;
 use crate::host::Host;
 use crate::memory::{self, Memory};
 use crate::options::Options;
+use crate::placement::steady;
 use crate::probe::Probe;
 use crate::process::is_interrupted;
+use crate::schedule::Schedule;
 use crate::work::{Group, Work};
 use crate::{driven, sidelane, ucx};
 
 const DEFAULT_SECONDS: u64 = 420;
-/// An entry is not tried again once it has failed this often in a row.
-const MOST_FAILURES: usize = 2;
 /// What a round's processes get beyond its length.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -72,12 +72,19 @@ impl Turn<'_> {
     }
 }
 
-/// The order of the work in one pass. The headline work comes again halfway, for more rounds.
-fn pass_order(works: &[Work]) -> Vec<Work> {
-    let headlines: Vec<_> = works.iter().copied().filter(|work| work.is_headline()).collect();
-    let (first, second) = works.split_at(works.len() / 2);
-    let again: &[Work] = if works.len() > 2 * headlines.len() { &headlines } else { &[] };
-    [first, again, second].concat()
+fn entries(options: &Options, results: &Results) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    for &work in &results.works {
+        for &contestant in results.contestants.keys().filter(|one| one.takes_part(work)) {
+            let settings = options.settings_of(contestant, contestant.settings(work));
+            entries.extend(settings.into_iter().map(|settings| Entry {
+                work,
+                contestant,
+                settings,
+            }));
+        }
+    }
+    entries
 }
 
 pub fn measure(options: &Options, host: &Host) -> Result<Results> {
@@ -85,71 +92,48 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
     let mut results = Results {
         machine: host.describe(),
         works: Work::chosen(options),
-        contestants: entered.clone().map(|contestant| (contestant, String::new())).collect(),
+        contestants: entered.map(|contestant| (contestant, String::new())).collect(),
         ..Results::default()
     };
-    let entries_of = |work: Work| -> Vec<Entry> {
-        let entries = |contestant: Contestant| {
-            let settings = options.settings_of(contestant, contestant.settings(work));
-            settings.into_iter().map(move |settings| Entry { work, contestant, settings })
-        };
-        entered.clone().filter(|one| one.takes_part(work)).flat_map(entries).collect()
-    };
-    let heats: Vec<_> = pass_order(&results.works).into_iter().map(entries_of).collect();
-
     if options.includes(Group::Memory) && options.enters(Contestant::Sidelane) {
         eprintln!("compare: memory");
         results.memory = Some(memory::measure(host));
     }
+    let entries = entries(options, &results);
+    let mut schedule = Schedule::new(entries.iter().map(|entry| entry.work), options.rounds);
     let (mut probe, mut ucx) = (Probe::new(host.cores)?, ucx::Perftest::new(&options.ucx));
-    let mut failures_in_a_row = HashMap::<_, usize>::new();
     let seconds = options.time.unwrap_or(options.rounds.map_or(DEFAULT_SECONDS, |_| u64::MAX));
-    let (start, mut reported) = (Instant::now(), 0);
-    for pass in 0..options.rounds.unwrap_or(u64::MAX) as usize {
-        let attempts = results.rounds.len() + results.failures.len();
-        // Each pass starts a heat with another contestant, so that none always follows the same.
-        let turns = heats
-            .iter()
-            .flat_map(|heat| heat.iter().cycle().skip(pass % heat.len().max(1)).take(heat.len()));
-        for entry in turns {
-            let Entry { work, contestant, settings } = entry;
-            let at_seconds = start.elapsed().as_secs_f64();
-            if is_interrupted() || at_seconds >= seconds as f64 {
-                return Ok(results);
-            }
-            if at_seconds as u64 / 30 > reported {
-                reported = at_seconds as u64 / 30;
-                eprintln!("compare: {} rounds in {at_seconds:.0} s", results.rounds.len());
-            }
-            let failures = failures_in_a_row.entry((work, contestant, settings)).or_default();
-            if *failures >= MOST_FAILURES {
-                continue;
-            }
-            let milliseconds = work.milliseconds(options.round_ms);
-            let turn = Turn { host, entry, milliseconds, probe: &mut probe };
-            let missing = options.missing.iter().find(|(named, _)| named == contestant);
-            let outcome = match (missing, contestant) {
-                (Some((_, why)), _) => Err(anyhow::anyhow!("{why}")),
-                (_, Contestant::Sidelane) => sidelane::round(turn),
-                (_, Contestant::Ucp | Contestant::Uct) => ucx.round(turn),
-                _ => driven::round(turn),
-            };
-            match outcome {
-                Ok(Outcome { floor_ns, figures, about }) => {
-                    *failures = 0;
-                    results.contestants.insert(*contestant, about);
-                    let entry = entry.clone();
-                    results.rounds.push(Round { entry, at_seconds, floor_ns, figures });
-                }
-                Err(_) if is_interrupted() => {}
-                Err(error) => {
-                    *failures += 1;
-                    results.failures.push((entry.clone(), format!("{error:#}")));
-                }
-            }
-        }
-        if results.rounds.len() + results.failures.len() == attempts {
+    let (start, mut reported, mut floor) = (Instant::now(), 0, probe.read());
+    while let Some(index) = schedule.next(floor) {
+        let (entry, at_seconds) = (entries[index].clone(), start.elapsed().as_secs_f64());
+        if is_interrupted() || at_seconds >= seconds as f64 {
             break;
+        }
+        if at_seconds as u64 / 30 > reported {
+            reported = at_seconds as u64 / 30;
+            eprintln!("compare: {} rounds in {at_seconds:.0} s", results.rounds.len());
+        }
+        let milliseconds = entry.work.milliseconds(options.round_ms);
+        let turn = Turn { host, entry: &entry, milliseconds, probe: &mut probe };
+        let missing = options.missing.iter().find(|(named, _)| *named == entry.contestant);
+        let outcome = match (missing, entry.contestant) {
+            (Some((_, why)), _) => Err(anyhow!("{why}")),
+            (_, Contestant::Sidelane) => sidelane::round(turn),
+            (_, Contestant::Ucp | Contestant::Uct) => ucx.round(turn),
+            _ => driven::round(turn),
+        };
+        match outcome {
+            Ok(Outcome { floor_ns, figures, about }) => {
+                floor = floor_ns[1];
+                schedule.note_round(index, steady(floor_ns));
+                results.contestants.insert(entry.contestant, about);
+                results.rounds.push(Round { entry, at_seconds, floor_ns, figures });
+            }
+            Err(_) if is_interrupted() => {}
+            Err(error) => {
+                schedule.note_failure(index);
+                results.failures.push((entry, format!("{error:#}")));
+            }
         }
     }
     Ok(results)

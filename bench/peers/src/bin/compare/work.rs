@@ -123,7 +123,7 @@ impl Work {
         self.rate() == Some(SLOW_RATE)
     }
 
-    /// Whether it is run a second time in each pass.
+    /// Whether it gets more rounds than the rest.
     pub fn is_headline(self) -> bool {
         matches!(self, Self::Stream | Self::RoundTrip { size: SMALL | LARGE })
     }

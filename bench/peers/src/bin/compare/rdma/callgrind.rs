@@ -16,6 +16,8 @@ pub fn command(program: &Path, output: &Path) -> Command {
     let mut command = Command::new("valgrind");
     // It runs one thread at a time, and a spinning one would otherwise starve the rest.
     command.args(["--tool=callgrind", "--quiet", "--fair-sched=yes", "--compress-strings=no"]);
+    // `verbs-watch.c` turns both on.
+    command.args(["--instr-atstart=no", "--collect-atstart=no"]);
     command.arg(format!("--callgrind-out-file={}", output.display())).arg(program);
     command
 }

@@ -84,8 +84,8 @@ fn notes(host: &Host) -> Vec<String> {
         ),
         "Posts and signalled requests are those of both sides, counted in calls to the provider."
             .to_owned(),
-        "Instructions are callgrind's for the `sidelane` program's own code, the benchmark's \
-         writing and checking included. A poll waits inside the provider until it has a \
+        "Instructions are callgrind's for the `sidelane` program's own code on its \
+         worker, the benchmark's writing and checking included. A poll waits inside the provider until it has a \
          completion, so waiting adds nothing. The empty polls that remain are included."
             .to_owned(),
     ]
