@@ -111,13 +111,13 @@ impl Workload {
         let Self { size, connections, .. } = *self;
         self.rate.map_or(Ok(()), check_rate)?;
         // A pool is rounded up to whole pages. The run itself knows the exact limit.
-        let pool = setting(config, "pool", "size").next_multiple_of(2 << 20);
+        let pool = setting(config, "pool.size").next_multiple_of(2 << 20);
         if size > Self::MAX_SIZE {
             return refuse("size: the most is 1GiB".to_owned());
         } else if size >= pool {
             return refuse(format!("size: {size} bytes do not fit in the pool; raise pool.size"));
         }
-        let (total, most) = (self.total_connections(), setting(config, "limits", "connections"));
+        let (total, most) = (self.total_connections(), setting(config, "limits.connections"));
         if connections == 0 {
             return refuse("connections: a run needs at least 1".to_owned());
         } else if total > most {
@@ -126,7 +126,7 @@ impl Workload {
             ));
         }
         if let Some(in_flight) = self.in_flight {
-            let operations = setting(config, "connection", "operations");
+            let operations = setting(config, "connection.operations");
             if self.is_unanswered() {
                 return refuse("in-flight: nothing answers a stream of sends, so none is ever waited for; leave it out, or measure latency".to_owned());
             } else if !(1..=Self::MAX_IN_FLIGHT).contains(&in_flight) {
@@ -190,10 +190,6 @@ impl Workload {
     }
 }
 
-/// A count or a size from the effective settings.
-pub(crate) fn setting(config: &Config, table: &str, key: &str) -> usize {
-    let settings: toml::Table = config.to_toml().parse().expect("the settings read back");
-    let value = &settings[table][key];
-    let size = value.as_str().and_then(|text| sidelane::parse_size(text).ok());
-    size.or(value.as_integer().map(|count| count as usize)).expect("it is a count or a size")
+pub(crate) fn setting(config: &Config, key: &str) -> usize {
+    config.number(key).expect("the key has a default")
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
+use std::sync::LazyLock;
 
 use crate::affinity::{self, GIVEN, format_core_list};
 use crate::{Error, parse_core_list};
@@ -26,6 +27,12 @@ pub struct Topology {
 }
 
 impl Topology {
+    /// What [`detect`](Self::detect) found the first time that this was called.
+    pub fn shared() -> &'static Self {
+        static SHARED: LazyLock<Topology> = LazyLock::new(Topology::detect);
+        &SHARED
+    }
+
     /// Asks hwloc if the `hwloc` feature is on, and reads sysfs otherwise.
     pub fn detect() -> Self {
         // hwloc visits each core as it looks around, which must not happen to the caller's thread.

@@ -1,7 +1,5 @@
 //! Which cores a run's threads are on.
 
-use std::cell::LazyCell;
-
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use sidelane::polling::{Topology, allowed_cores, check_core, parse_core_list};
 use sidelane::{Config, Policy};
@@ -34,8 +32,7 @@ pub fn choose(
             format!("{}: workers.cores", path.clone().unwrap_or_default().display()),
         ),
     };
-    // Detecting the topology takes a while, and named cores do not need it.
-    let (allowed, topology) = (allowed_cores(), LazyCell::new(Topology::detect));
+    let allowed = allowed_cores();
     if config.pinning() == Policy::Require {
         let check = |core: &usize| {
             check_core(*core, &allowed).map_err(|cause| Failure::Usage(format!("{place}: {cause}")))
@@ -43,7 +40,7 @@ pub fn choose(
         named.iter().take(2).try_for_each(check)?;
     }
     let other_than = |taken: &[usize]| {
-        let apart = topology.pick(1, None, taken).ok().map(|picked| picked[0]);
+        let apart = Topology::shared().pick(1, None, taken).ok().map(|picked| picked[0]);
         apart
             .or_else(|| allowed.iter().copied().find(|core| !taken.contains(core)))
             .unwrap_or(allowed[0])

@@ -78,7 +78,7 @@ fn start_with<D: Driver>(
     job: Job,
     driver: impl FnOnce(Idle) -> D + Send + 'static,
 ) -> sidelane::Result<Runtime<CutShort>> {
-    let pending_requests = setting(config, "limits", "pending_requests");
+    let pending_requests = setting(config, "limits.pending_requests");
     // The worker takes the job, so that the channel closes if it panics.
     let parts = Mutex::new(Some((job, driver)));
     Runtime::start(config, move |worker| {

@@ -69,6 +69,12 @@ impl Config {
         self.settings.pinning
     }
 
+    /// The setting of a key that holds a count or a size, such as `pool.size`, if it is set.
+    pub fn number(&self, key: &str) -> Option<usize> {
+        let (_, shown) = self.settings.shown().into_iter().find(|(known, _)| *known == key)?;
+        parse_size(shown?.trim_matches('"')).ok()
+    }
+
     /// The effective settings, as a file that reads back the same.
     pub fn to_toml(&self) -> String {
         let mut text = String::new();

@@ -1,14 +1,13 @@
 //! Where workers would run, and what they would share that with.
 
-use sidelane_polling::{Cpu, allowed_cores, isolated_cores};
+use sidelane_polling::{Cpu, Topology, allowed_cores, isolated_cores};
 
 use super::{Findings, host};
 use crate::Idle;
-use crate::endpoint::TOPOLOGY;
 use crate::runtime::placement::Placement;
 
 pub(super) fn cpu_of(worker: &Placement) -> Option<Cpu> {
-    TOPOLOGY.cpu(worker.plan.core?.0)
+    Topology::shared().cpu(worker.plan.core?.0)
 }
 
 pub(super) fn examine(findings: &mut Findings, workers: &[Placement]) {

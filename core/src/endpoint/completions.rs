@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::Endpoint;
-use super::connection::State;
-use crate::transport::Link;
-use crate::transport::verbs::{Completion, Lane};
+use super::connection::{Conn, State};
+use crate::transport::verbs::{Batch, Completion, Lane};
+use crate::transport::{Link, unlikely};
 
 /// More than a queue pair can complete before it has a link. Older ones are of failed attempts.
 const MAX_STASHED: usize = 1024;
@@ -23,12 +23,14 @@ impl From<Arc<Lane>> for LaneState {
 
 impl Endpoint {
     /// Takes a batch from each queue, and returns the size of the largest.
+    #[inline(never)]
     pub(super) fn poll_completions(&mut self) -> usize {
-        let lanes = std::mem::take(&mut self.lanes);
-        let counts =
-            lanes.iter().map(|state| state.lane.poll(|completion| self.on_completion(completion)));
-        let largest = counts.max().unwrap_or(0);
-        self.lanes = lanes;
+        let (mut batch, mut largest) = (Batch::new(), 0);
+        for at in 0..self.lanes.len() {
+            let completions = self.lanes[at].lane.poll(&mut batch);
+            largest = largest.max(completions.len());
+            completions.for_each(|completion| self.on_completion(completion));
+        }
         largest
     }
 
@@ -41,19 +43,16 @@ impl Endpoint {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_completion(&mut self, completion: Completion) {
         let index = completion.index();
         let Some(conn) = self.conns.get_mut(index) else { return };
-        if let Some(link) = conn.link.as_mut().and_then(Link::as_verbs) {
-            link.complete(completion);
+        let Some(link) = conn.link.as_mut().and_then(Link::as_verbs) else {
+            return conn.stash(completion);
+        };
+        if link.complete(completion) || conn.is_attentive || !conn.is_hot {
+            unlikely();
             self.nudge(index);
-        } else if conn.state == State::Connecting {
-            let stashed = &mut conn.details.stashed;
-            if stashed.len() == 2 * MAX_STASHED {
-                stashed.drain(..MAX_STASHED);
-            }
-            stashed.push(completion);
         }
     }
 
@@ -73,5 +72,18 @@ impl Endpoint {
 
     pub(super) fn on_lane_wakeup(&mut self) {
         self.lanes.iter_mut().for_each(|state| state.is_armed &= !state.lane.take_event());
+    }
+}
+
+impl Conn {
+    #[cold]
+    fn stash(&mut self, completion: Completion) {
+        if self.state == State::Connecting {
+            let stashed = &mut self.details.stashed;
+            if stashed.len() == 2 * MAX_STASHED {
+                stashed.drain(..MAX_STASHED);
+            }
+            stashed.push(completion);
+        }
     }
 }

@@ -24,7 +24,7 @@ mod windows;
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::task::Waker;
 
 use connection::{Conn, State};
@@ -39,8 +39,6 @@ use sidelane_polling::{Doorbell, Topology};
 use crate::config::Settings;
 use crate::control::{Command, Control, Port};
 use crate::{Backing, Buf, Config, Error, Peer, Policy, Result};
-
-pub(crate) static TOPOLOGY: LazyLock<Topology> = LazyLock::new(Topology::detect);
 
 /// A pool and its connections, over any mix of transports.
 ///
@@ -108,8 +106,9 @@ impl Endpoint {
         (options.name, options.hugepages, options.numa) =
             ("sidelane-pool", settings.hugepages, settings.numa);
         if settings.numa != Policy::Off {
-            options.numa_node =
-                TOPOLOGY.cpu(sidelane_polling::current_core()).map_or(0, |cpu| cpu.numa_node);
+            options.numa_node = Topology::shared()
+                .cpu(sidelane_polling::current_core())
+                .map_or(0, |cpu| cpu.numa_node);
         }
         let mut pool = Pool::new(&options, Some(doorbell.clone().into()))?;
         let port = Arc::new(Port::new(settings.clone(), &pool, doorbell.clone())?);

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use sidelane_polling::{Pinning, WorkerPlan, allowed_cores, check_core};
+use sidelane_polling::{Pinning, Topology, WorkerPlan, allowed_cores, check_core};
 
 use crate::config::Settings;
-use crate::endpoint::TOPOLOGY;
 use crate::{Config, Idle, Policy, Result};
 
 pub(crate) struct Placement {
@@ -90,9 +89,9 @@ fn pick_cores(config: &Config, wishes: &mut [Wish], are_required: bool) -> Resul
     let card = crate::transport::verbs::card_numa_node();
     #[cfg(not(verbs))]
     let card = None;
-    let picked = match TOPOLOGY.pick(wishes.len() - taken.len(), card, &taken) {
+    let picked = match Topology::shared().pick(wishes.len() - taken.len(), card, &taken) {
         Err(sidelane_polling::Error::TooFewCores { found, .. }) if !are_required => {
-            TOPOLOGY.pick(found, card, &taken)
+            Topology::shared().pick(found, card, &taken)
         }
         outcome => outcome,
     };

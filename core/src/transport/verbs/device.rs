@@ -219,6 +219,16 @@ pub(crate) struct Completion {
     pub(super) len: u32,
 }
 
+/// Room for what one poll takes.
+pub(crate) struct Batch([mem::MaybeUninit<sys::ibv_wc>; Lane::BATCH]);
+
+impl Batch {
+    #[inline(always)]
+    pub(crate) fn new() -> Self {
+        Self([const { mem::MaybeUninit::uninit() }; Lane::BATCH])
+    }
+}
+
 /// One endpoint's completion queue and registered pool on one card.
 pub(crate) struct Lane {
     cq: NonNull<sys::ibv_cq>,
@@ -299,29 +309,30 @@ impl Lane {
         self.retiring.fetch_add(entries, Ordering::Release);
     }
 
-    /// Hands each waiting completion, up to a batch, to `each`, and says how many there were.
-    #[inline]
-    pub(crate) fn poll(&self, mut each: impl FnMut(Completion)) -> usize {
+    /// Takes the waiting completions, up to a batch.
+    #[inline(always)]
+    pub(crate) fn poll<'a>(
+        &self,
+        batch: &'a mut Batch,
+    ) -> impl ExactSizeIterator<Item = Completion> + use<'a> {
         let retiring = self.retiring.load(Ordering::Acquire);
-        let mut batch = [const { mem::MaybeUninit::<sys::ibv_wc>::uninit() }; Self::BATCH];
         // SAFETY: the queue is valid, and `batch` has room for as many as are asked for.
         let count =
-            unsafe { sys::ibv_poll_cq(self.cq(), Self::BATCH as i32, batch.as_mut_ptr().cast()) };
+            unsafe { sys::ibv_poll_cq(self.cq(), Self::BATCH as i32, batch.0.as_mut_ptr().cast()) };
         let count = count.max(0) as usize;
-        for entry in &batch[..count] {
-            let entry = entry.as_ptr();
-            // SAFETY: the provider wrote these fields; the length only for a successful receive.
-            each(unsafe {
-                let (id, status) = ((*entry).wr_id, (*entry).status);
-                let received = status == 0 && (*entry).opcode == sys::ibv_wc_opcode::IBV_WC_RECV;
-                Completion { id, status, len: if received { (*entry).byte_len } else { 0 } }
-            });
-        }
         if retiring > 0 && count < Self::BATCH {
             self.retiring.fetch_sub(retiring, Ordering::Relaxed);
             self.unreserved.fetch_add(retiring, Ordering::Relaxed);
         }
-        count
+        batch.0[..count].iter().map(|entry| {
+            let entry = entry.as_ptr();
+            // SAFETY: the provider wrote these fields; the length only for a successful receive.
+            unsafe {
+                let (id, status) = ((*entry).wr_id, (*entry).status);
+                let received = status == 0 && (*entry).opcode == sys::ibv_wc_opcode::IBV_WC_RECV;
+                Completion { id, status, len: if received { (*entry).byte_len } else { 0 } }
+            }
+        })
     }
 
     /// Asks for the next completion to make the channel readable.

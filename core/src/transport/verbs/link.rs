@@ -52,15 +52,17 @@ impl Link {
         self.qp.lane.domain.atomics
     }
 
-    #[inline]
-    pub(crate) fn complete(&mut self, completion: Completion) {
-        if let Some((buffer, len)) = self.qp.complete(completion)
-            && let Err(violation) = self
-                .inbox
-                .arrive(&mut self.qp, buffer, len)
-                .and_then(|credits| self.outbox.take_credits(credits))
-        {
-            self.qp.fail(CloseReason::Protocol(violation));
+    /// Says whether the link needs tending, as it does not for a packet of small frames.
+    #[inline(always)]
+    pub(crate) fn complete(&mut self, completion: Completion) -> bool {
+        let Some((buffer, len)) = self.qp.complete(completion) else { return true };
+        let credits = self.inbox.arrive(&mut self.qp, buffer, len);
+        match credits.and_then(|credits| self.outbox.take_credits(credits)) {
+            Ok(()) => self.inbox.has_loans() || self.outbox.has_unposted() || self.has_failed(),
+            Err(violation) => {
+                self.qp.fail(CloseReason::Protocol(violation));
+                true
+            }
         }
     }
 

@@ -17,6 +17,6 @@ mod transfer;
 
 pub(crate) use channel::Channel;
 pub(crate) use cm::{CmEvent, CmId};
-pub(crate) use device::{Completion, Lane};
+pub(crate) use device::{Batch, Completion, Lane};
 pub(crate) use host::{Host, card_numa_node};
 pub(crate) use link::Link;
