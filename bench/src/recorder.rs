@@ -11,7 +11,7 @@ use crate::timeline::{MAX_INTERVALS, Span, Times, empty_times};
 use crate::{Clock, Collector, Rate};
 
 const SHORTEST_INTERVAL_NS: u64 = 100_000_000;
-const SPARE_HISTOGRAMS: usize = 8;
+const SPARE_HISTOGRAMS: usize = 4;
 
 /// Records times to three significant figures, up to an hour, with no allocation or lock. Dropping
 /// it ends the measurement.

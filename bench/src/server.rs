@@ -1,8 +1,8 @@
 //! The passive side of every workload.
 
 use sidelane::{
-    ConnId, Context, Error, Event, Handler, Hello, PerConnection, RemoteWindow, Request, Rights,
-    Window, WorkerReport,
+    ConnId, Context, Error, Event, Handler, Hello, Message, PerConnection, RemoteWindow, Request,
+    Rights, Window, WorkerReport,
 };
 
 use crate::payload::{Pattern, Target};
@@ -64,6 +64,24 @@ impl Server {
             errors: 0,
         };
         self.sessions.insert(conn, session);
+    }
+
+    #[inline(always)]
+    fn on_message(&mut self, cx: &mut Context<'_>, message: &Message<'_>) {
+        let Some(session) = self.sessions.get_mut(message.conn()) else { return };
+        if !message.header().is_empty() {
+            return session.tally(cx, read_tally(message.header()));
+        }
+        session.received += 1;
+        if !session.pattern.holds(message, session.received) {
+            session.note_error();
+        }
+        if session.terms.mode == Mode::Latency {
+            match send_payload(cx, session.conn, session.pattern, session.answered + 1) {
+                Ok(()) => session.answered += 1,
+                Err(_) => session.answer(cx),
+            }
+        }
     }
 
     #[inline(never)]
@@ -141,20 +159,9 @@ fn prepare(
 impl Handler for Server {
     #[inline(always)]
     fn event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
-        let Event::Message(message) = event else { return self.other_event(cx, event) };
-        let Some(session) = self.sessions.get_mut(message.conn()) else { return };
-        if !message.header().is_empty() {
-            return session.tally(cx, read_tally(message.header()));
-        }
-        session.received += 1;
-        if !session.pattern.holds(&message, session.received) {
-            session.note_error();
-        }
-        if session.terms.mode == Mode::Latency {
-            match send_payload(cx, session.conn, session.pattern, session.answered + 1) {
-                Ok(()) => session.answered += 1,
-                Err(_) => session.answer(cx),
-            }
+        match event {
+            Event::Message(message) => self.on_message(cx, &message),
+            other => self.other_event(cx, other),
         }
     }
 

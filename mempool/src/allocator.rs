@@ -10,9 +10,13 @@ const CLASS_BITS: u32 = 3;
 const CLASSES: usize = 1 << CLASS_BITS;
 const LEVELS: usize = 32;
 const NONE: u32 = u32::MAX;
+const UNLISTED: u32 = NONE - 1;
 /// Blocks under 1 MiB are cut from the top of a free block and larger ones from the bottom, so
 /// that a long-lived small buffer does not split the room that large ones need.
 const LARGE_GRANULES: u32 = (1 << 20) / GRANULE as u32;
+
+/// Records beyond these take memory only once that many buffers are in use at a time.
+const TOUCHED_AT_FIRST: usize = 8192;
 
 #[derive(Clone, Copy)]
 struct Block {
@@ -21,15 +25,22 @@ struct Block {
     /// Neighbours by address.
     below: u32,
     above: u32,
-    /// Neighbours in the class's free list.
+    /// Neighbours in the class's free list. `previous` is `UNLISTED` unless the block is free, and
+    /// `next` also links the records that are not in use.
     previous: u32,
     next: u32,
-    free: bool,
+}
+
+impl Block {
+    fn is_free(&self) -> bool {
+        self.previous != UNLISTED
+    }
 }
 
 pub(crate) struct Allocator {
-    blocks: Box<[Block]>,
-    unused_blocks: Vec<u32>,
+    /// It has the capacity for all that there can be.
+    blocks: Vec<Block>,
+    first_unused: u32,
     heads: [u32; LEVELS * CLASSES],
     levels_in_use: u32,
     classes_in_use: [u8; LEVELS],
@@ -39,20 +50,15 @@ pub(crate) struct Allocator {
 
 impl Allocator {
     pub(crate) fn new(granules: u32, max_allocations: usize) -> Self {
-        let whole = Block {
-            start: 0,
-            granules,
-            below: NONE,
-            above: NONE,
-            previous: NONE,
-            next: NONE,
-            free: false,
-        };
+        let whole =
+            Block { start: 0, granules, below: NONE, above: NONE, previous: UNLISTED, next: NONE };
         // Free blocks never touch, so there is at most one more of them than of allocations.
         let count = 2 * max_allocations + 1;
+        let mut blocks = Vec::with_capacity(count);
+        blocks.extend((1..=count.min(TOUCHED_AT_FIRST) as u32).map(|next| Block { next, ..whole }));
         let mut allocator = Self {
-            blocks: vec![whole; count].into(),
-            unused_blocks: (1..count as u32).rev().collect(),
+            blocks,
+            first_unused: 1,
             heads: [NONE; LEVELS * CLASSES],
             levels_in_use: 0,
             classes_in_use: [0; LEVELS],
@@ -65,7 +71,7 @@ impl Allocator {
 
     /// Block numbers are below this.
     pub(crate) fn block_count(&self) -> usize {
-        self.blocks.len()
+        self.blocks.capacity()
     }
 
     pub(crate) fn free_bytes(&self) -> usize {
@@ -102,15 +108,15 @@ impl Allocator {
     }
 
     pub(crate) fn release(&mut self, mut id: u32) {
-        let Block { below, above, granules, free, .. } = *self.block(id);
-        assert!(!free, "a block was released twice");
+        let Block { below, above, granules, .. } = *self.block(id);
+        assert!(!self.block(id).is_free(), "a block was released twice");
         self.allocations_left += 1;
         self.free_granules += granules as usize;
-        if above != NONE && self.block(above).free {
+        if above != NONE && self.block(above).is_free() {
             self.unlist(above);
             self.absorb_above(id);
         }
-        if below != NONE && self.block(below).free {
+        if below != NONE && self.block(below).is_free() {
             self.unlist(below);
             self.absorb_above(below);
             id = below;
@@ -137,7 +143,11 @@ impl Allocator {
 
     /// Shortens a block to `keep` granules, and returns a new one for the rest.
     fn split(&mut self, id: u32, keep: u32) -> u32 {
-        let upper = self.unused_blocks.pop().expect("there are blocks for every allocation");
+        let upper = self.first_unused;
+        if upper as usize == self.blocks.len() {
+            self.blocks.push(Block { next: upper + 1, ..self.blocks[0] });
+        }
+        self.first_unused = self.block(upper).next;
         let whole = *self.block(id);
         *self.block(upper) = Block {
             start: whole.start + keep,
@@ -160,14 +170,14 @@ impl Allocator {
         if above != NONE {
             self.block(above).below = id;
         }
-        self.unused_blocks.push(upper);
+        self.block(upper).next = std::mem::replace(&mut self.first_unused, upper);
     }
 
     fn list(&mut self, id: u32) {
         let class = class_of(self.block(id).granules);
         let next = std::mem::replace(&mut self.heads[class], id);
         let block = self.block(id);
-        (block.previous, block.next, block.free) = (NONE, next, true);
+        (block.previous, block.next) = (NONE, next);
         if next != NONE {
             self.block(next).previous = id;
         }
@@ -177,7 +187,7 @@ impl Allocator {
 
     fn unlist(&mut self, id: u32) {
         let Block { previous, next, granules, .. } = *self.block(id);
-        self.block(id).free = false;
+        self.block(id).previous = UNLISTED;
         if next != NONE {
             self.block(next).previous = previous;
         }

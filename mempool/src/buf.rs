@@ -7,7 +7,7 @@
 
 use std::ops::{Bound, Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering, fence};
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::{fmt, slice};
 
 use crate::pool::Shared;
@@ -86,17 +86,18 @@ impl SharedBuf {
     }
 
     #[inline]
-    fn sharers(&self) -> &AtomicUsize {
+    fn sharers(&self) -> &AtomicU32 {
         &self.pool.sharers[self.block as usize]
     }
 }
 
 impl Clone for SharedBuf {
     fn clone(&self) -> Self {
-        // The pool's own count is raised with ours, and aborts before either could overflow.
-        let pool = self.pool.clone();
-        self.sharers().fetch_add(1, Ordering::Relaxed);
-        Self { pool, ..*self }
+        // Only leaks come this far, and `Arc` ends them in the same way.
+        if self.sharers().fetch_add(1, Ordering::Relaxed) > u32::MAX / 2 {
+            std::process::abort();
+        }
+        Self { pool: self.pool.clone(), ..*self }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::task::Waker;
 
 use crossbeam_queue::ArrayQueue;
@@ -20,7 +20,7 @@ const RECYCLED: usize = 16;
 pub(crate) struct Shared {
     pub(crate) region: Region,
     /// For each block, how many handles to it exist once it is frozen.
-    pub(crate) sharers: Box<[AtomicUsize]>,
+    pub(crate) sharers: Box<[AtomicU32]>,
     returned: ArrayQueue<u32>,
     awaited: AtomicBool,
     waker: Option<Waker>,
@@ -79,7 +79,7 @@ impl Pool {
         let allocator = Allocator::new((size / GRANULE) as u32, buffers);
         let shared = Arc::new(Shared {
             region,
-            sharers: (0..allocator.block_count()).map(|_| AtomicUsize::new(1)).collect(),
+            sharers: (0..allocator.block_count()).map(|_| AtomicU32::new(1)).collect(),
             returned: ArrayQueue::new(buffers),
             awaited: AtomicBool::new(false),
             waker,

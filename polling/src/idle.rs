@@ -1,7 +1,9 @@
 use std::time::{Duration, Instant};
 
 /// Empty turns between two looks at the clock while an adaptive worker spins.
-const TURNS_PER_CLOCK_READ: u32 = 32;
+const TURNS_PER_CLOCK_READ: u64 = 32;
+/// Empty turns that do not pause, since a pause is long beside the wait for a near core's answer.
+const EAGER_TURNS: u64 = 16;
 
 /// What a worker does when a turn found no work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +22,7 @@ pub enum Idle {
 pub struct Idler {
     mode: Idle,
     spin_for: Duration,
-    empty_turns: u32,
+    empty_turns: u64,
     empty_since: Option<Instant>,
 }
 
@@ -37,7 +39,10 @@ impl Idler {
             (self.empty_turns, self.empty_since) = (0, None);
             return false;
         }
-        std::hint::spin_loop();
+        self.empty_turns += 1;
+        if self.empty_turns > EAGER_TURNS {
+            std::hint::spin_loop();
+        }
         match self.mode {
             Idle::Spin => false,
             Idle::Sleep => true,
@@ -46,7 +51,6 @@ impl Idler {
     }
 
     fn has_spun_enough(&mut self) -> bool {
-        self.empty_turns = self.empty_turns.wrapping_add(1);
         self.empty_turns.is_multiple_of(TURNS_PER_CLOCK_READ)
             && self.empty_since.get_or_insert_with(Instant::now).elapsed() >= self.spin_for
     }

@@ -245,11 +245,12 @@ impl<D: Driver> Handler<CutShort> for Client<D> {
 
     #[inline(always)]
     fn event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
-        let Event::Message(message) = event else { return self.other_event(cx, event) };
-        if message.header().is_empty() {
-            self.driver.on_message(cx, &mut self.lanes, &message);
-        } else {
-            self.on_tally(message.conn(), read_tally(message.header()));
+        match event {
+            Event::Message(message) => match message.header() {
+                [] => self.driver.on_message(cx, &mut self.lanes, &message),
+                tally => self.on_tally(message.conn(), read_tally(tally)),
+            },
+            other => self.other_event(cx, other),
         }
     }
 

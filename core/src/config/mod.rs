@@ -170,7 +170,7 @@ fn check(settings: &Settings) -> Result<(), (String, String)> {
     if !settings.cores.is_empty() && settings.count.is_some() {
         return fail("workers.count", "workers.cores is set too; keep one of them".to_owned());
     }
-    let (small, ring) = (settings.small_message, settings.ring);
+    let (small, ring) = (settings.small_message, settings.ring_for(0));
     for (key, size) in [("connection.small_message", small), ("connection.ring", ring)] {
         if !size.is_power_of_two() {
             let next = show_size(size.next_power_of_two());
@@ -180,11 +180,7 @@ fn check(settings: &Settings) -> Result<(), (String, String)> {
     if ring < 4 * small {
         let least = show_size(4 * small);
         return fail(
-            if ring == Settings::default().ring {
-                "connection.small_message"
-            } else {
-                "connection.ring"
-            },
+            "connection.ring",
             format!(
                 "a ring must hold four small messages; set connection.ring to at least {least}"
             ),

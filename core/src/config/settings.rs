@@ -100,10 +100,11 @@ settings! {
     "connection.small_message" small_message(usize): usize as Size = 2 * KIB, 64..=64 * KIB;
     /// The longest message that this side takes.
     "connection.max_message" max_message(usize): usize as Size = MAX_MESSAGE, 64 * KIB..=MAX_MESSAGE;
-    /// The bytes in each direction's ring over shared memory. A power of two.
-    "connection.ring" ring(usize): usize as Size = 64 * KIB, 4 * KIB..=1024 * MIB;
+    /// The bytes in each direction's ring over shared memory. A power of two. By default an
+    /// endpoint's first 8 connections get 2 MiB, and the rest 64 KiB.
+    "connection.ring" ring(usize): Option<usize> as Size = None, 4 * KIB..=1024 * MIB;
     /// The packets that can be on their way in each direction over RDMA.
-    "connection.credits" credits(usize): usize as Count = 16, 1..=255;
+    "connection.credits" credits(usize): usize as Count = 8, 1..=255;
     /// The one-sided operations that a connection can have unfinished.
     "connection.operations" operations(usize): usize as Count = 32, 1..=4096;
     /// The bytes of the pool that one connection can tie up before it has to wait. By default, a
@@ -149,6 +150,13 @@ settings! {
 }
 
 impl Settings {
+    /// A stream is twice as fast in a ring that outgrows a core's cache, since its writer then need
+    /// not take each line from the reader. A thousand such rings would be gigabytes.
+    pub(crate) fn ring_for(&self, slot: usize) -> usize {
+        let usual = if slot < 8 { 2 * MIB } else { 64 * KIB };
+        self.ring.unwrap_or(usual.max(4 * self.small_message))
+    }
+
     pub(crate) fn loan_limit(&self) -> usize {
         self.loan_bytes.unwrap_or(self.pool_size / 4)
     }

@@ -148,6 +148,13 @@ impl Conn {
             is_open && !self.details.is_paused && !end.close_received && end.cut.is_none();
     }
 
+    #[inline(always)]
+    pub(super) fn flush(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.flush();
+        }
+    }
+
     pub(super) fn lose(&mut self, reason: CloseReason) {
         self.details.end.lost.get_or_insert(reason);
         self.link.iter_mut().for_each(Link::halt);

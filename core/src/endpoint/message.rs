@@ -30,6 +30,16 @@ pub struct Message<'a> {
     body: NonNull<[u8]>,
     /// Present for a large message, and holding its buffer if it was fetched.
     fetched: Option<&'a mut Option<Buf>>,
+    _tracked: Tracked,
+}
+
+/// The compiler tracks moves only of what needs dropping. Without this, a handler that takes the
+/// message out of its event would still call the whole event's destructor, for every message.
+struct Tracked;
+
+impl Drop for Tracked {
+    #[inline(always)]
+    fn drop(&mut self) {}
 }
 
 // SAFETY: the body is only read, as a shared slice would be.
@@ -40,7 +50,7 @@ unsafe impl Sync for Message<'_> {}
 impl<'a> Message<'a> {
     #[inline(always)]
     pub(super) fn small(conn: ConnId, header: &'a [u8], body: &'a [u8]) -> Self {
-        Self { conn, header, body: body.into(), fetched: None }
+        Self { conn, header, body: body.into(), fetched: None, _tracked: Tracked }
     }
 
     /// # Safety
@@ -52,7 +62,7 @@ impl<'a> Message<'a> {
         body: NonNull<[u8]>,
         fetched: &'a mut Option<Buf>,
     ) -> Self {
-        Self { conn, header, body, fetched: Some(fetched) }
+        Self { conn, header, body, fetched: Some(fetched), _tracked: Tracked }
     }
 
     /// The connection that it came on.

@@ -57,8 +57,8 @@ pub struct Endpoint {
     /// The connections that are served every turn. The rest are swept a few at a time.
     hot: Vec<usize>,
     sweep: sweep::Sweep,
-    /// A connection whose stream this turn has caught up with.
-    resting: Option<usize>,
+    /// A connection whose stream this turn has caught up with, and the spins to rest for.
+    resting: Option<(usize, u32)>,
     /// Events other than received frames, in order.
     events: VecDeque<Event<'static>>,
     doorbell: Arc<Doorbell>,

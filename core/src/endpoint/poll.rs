@@ -3,9 +3,6 @@
 use super::{Endpoint, Event};
 use crate::transport::Link;
 
-/// Spins in a stream's rest: about a microsecond.
-const REST: usize = 32;
-
 /// Clears the endpoint's mark when a poll ends, even by a panic.
 struct Polling<'a> {
     endpoint: &'a mut Endpoint,
@@ -73,8 +70,8 @@ impl Endpoint {
         if self.conns.len() > 1 || self.hot.is_empty() || !self.vacated.is_empty() {
             self.rotate(work);
         }
-        if let Some(index) = self.resting {
-            self.rest(index);
+        if let Some((index, spins)) = self.resting {
+            self.rest(index, spins as usize);
         }
         work
     }
@@ -87,7 +84,7 @@ impl Endpoint {
         delivered: usize,
         handler: &mut impl FnMut(&mut Endpoint, Event<'_>),
     ) -> usize {
-        self.conns[index].link.iter_mut().for_each(Link::flush);
+        self.conns[index].flush();
         let mut work = self.deliver(index, delivered, handler);
         if self.conns[index].is_attentive {
             self.tend(index);
@@ -97,15 +94,15 @@ impl Endpoint {
         }
         let conn = &mut self.conns[index];
         conn.is_active |= work > 0;
-        conn.link.iter_mut().for_each(Link::flush);
+        conn.flush();
         work
     }
 
     /// Leaves a stream's ring alone for a moment, unless anything else comes up.
     #[inline(never)]
-    fn rest(&mut self, streaming: usize) {
+    fn rest(&mut self, streaming: usize, spins: usize) {
         self.resting = None;
-        for _ in 0..REST / (1 + self.hot.len() / 4) {
+        for _ in 0..spins / (1 + self.hot.len() / 4) {
             #[cfg(verbs)]
             if !self.lanes.is_empty() && self.poll_completions() > 0 {
                 return;

@@ -12,6 +12,8 @@ use super::connection::Conn;
 use super::{Endpoint, Event, Message};
 use crate::transport::frame::{self, Grant, Incoming, Loan};
 use crate::transport::shm::{self, Messages};
+#[cfg(verbs)]
+use crate::transport::verbs::packet::Frames;
 use crate::transport::{Borrowed, Link, Violation};
 use crate::{CloseReason, ConnId};
 
@@ -48,6 +50,27 @@ impl Drop for Batch<'_> {
     }
 }
 
+/// The same for a packet.
+#[cfg(verbs)]
+struct Packet<'a> {
+    endpoint: &'a mut Endpoint,
+    serial: u64,
+    index: usize,
+    frames: Frames<'a>,
+}
+
+#[cfg(verbs)]
+impl Drop for Packet<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.endpoint.serial == self.serial
+            && let Some(Link::Verbs(link)) = &mut self.endpoint.conns[self.index].link
+        {
+            link.consume_frames(&self.frames);
+        }
+    }
+}
+
 impl Endpoint {
     /// Stops delivering a connection's events of arrival, which holds its sender back in time.
     /// Even a peer's close or death is reported only after what came before it.
@@ -79,6 +102,9 @@ impl Endpoint {
         let conn = &mut self.conns[index];
         let (id, is_attentive) = (conn.id, conn.is_attentive);
         let Some(ring) = conn.plain_ring(self.loan_limit).filter(|_| self.spare.is_some()) else {
+            #[cfg(verbs)]
+            return self.deliver_packets(index, handler);
+            #[cfg(not(verbs))]
             return Err(0);
         };
         ring.flush();
@@ -136,10 +162,57 @@ impl Endpoint {
         ring.end_batch();
         ring.flush();
         conn.is_active = true;
-        if count < BATCH && ring.ran_dry() {
-            self.resting = Some(index);
+        if count < BATCH
+            && let Some(spins) = ring.ran_dry()
+        {
+            self.resting = Some((index, spins));
         }
         Ok(count)
+    }
+
+    /// As [`deliver_quickly`](Self::deliver_quickly), for a connection that may be over RDMA.
+    #[cfg(verbs)]
+    #[inline(never)]
+    fn deliver_packets(
+        &mut self,
+        index: usize,
+        handler: &mut impl FnMut(&mut Endpoint, Event<'_>),
+    ) -> Result<usize, usize> {
+        let (serial, mut count) = (self.serial, 0);
+        let conn = &mut self.conns[index];
+        let id = conn.id;
+        let is_plain = conn.is_plain(self.loan_limit) && !conn.is_attentive && self.spare.is_some();
+        let (true, Some(Link::Verbs(link))) = (is_plain, &mut conn.link) else { return Err(0) };
+        link.flush();
+        let Some(mut frames) = link.frames() else { return Ok(0) };
+        conn.is_active = true;
+        self.undisturbed = serial;
+        loop {
+            // SAFETY: the packet stays in place until `end_batch` below.
+            let detached = unsafe { transmute::<Frames<'_>, Frames<'_>>(frames) };
+            let mut packet = Packet { endpoint: self, serial, index, frames: detached };
+            while packet.endpoint.undisturbed == serial
+                && let Some(Incoming { header, body, .. }) = packet.frames.take_message()
+            {
+                handler(packet.endpoint, Event::Message(Message::small(id, header, body)));
+                count += 1;
+            }
+            let is_finished = packet.frames.is_empty() && packet.endpoint.undisturbed == serial;
+            drop(packet);
+            self.check_identity(serial);
+            let conn = &mut self.conns[index];
+            let (true, false, Some(Link::Verbs(link))) =
+                (is_finished, conn.is_attentive, &mut conn.link)
+            else {
+                return Err(count);
+            };
+            link.end_batch();
+            if count >= BATCH || !link.has_frame() {
+                link.flush();
+                return Ok(count);
+            }
+            frames = link.frames().ok_or(count)?;
+        }
     }
 
     /// Delivers frames of any kind, to finish a batch that has `count` already.
@@ -306,10 +379,15 @@ impl Endpoint {
 }
 
 impl Conn {
-    /// Its ring, if a small message from there can be delivered and kept.
+    /// Whether a small message can be delivered and kept.
+    #[inline(always)]
+    fn is_plain(&self, loan_limit: usize) -> bool {
+        self.is_receiving && self.held_small <= loan_limit
+    }
+
     #[inline(always)]
     fn plain_ring(&mut self, loan_limit: usize) -> Option<&mut shm::Link> {
-        let is_plain = self.is_receiving && self.held_small <= loan_limit;
+        let is_plain = self.is_plain(loan_limit);
         self.link.as_mut()?.as_shm().filter(|_| is_plain)
     }
 

@@ -129,7 +129,7 @@ impl Endpoint {
     /// Lets go of every send that was held back for batching.
     pub fn flush(&mut self) {
         for index in &self.hot {
-            self.conns[*index].link.iter_mut().for_each(Link::flush);
+            self.conns[*index].flush();
         }
     }
 
@@ -172,6 +172,26 @@ impl Endpoint {
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
+        #[cfg(verbs)]
+        if let longest = Frame::new(frame::MESSAGE, header.len(), max_len)
+            && let Some(link) = self.small_link(conn, longest).and_then(Link::as_verbs)
+            && let Some(content) = link.claim_quickly(longest)
+        {
+            let body_len = checked_len(encode(longest.fill_header(content, header)), max_len);
+            link.commit_quickly(Frame { body_len, ..longest });
+            return Ok(());
+        }
+        self.send_slowly(conn, header, max_len, encode)
+    }
+
+    #[inline(never)]
+    fn send_slowly(
+        &mut self,
+        conn: ConnId,
+        header: &[u8],
+        max_len: usize,
+        encode: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<()> {
         let longest = Frame::new(frame::MESSAGE, header.len(), max_len);
         let index = loop {
             if let Some(link) = self.small_link(conn, longest)
@@ -197,6 +217,7 @@ impl Endpoint {
     }
 
     /// Makes sure that the connection will take such a message now, and returns its index.
+    #[inline]
     fn admit(&mut self, conn: ConnId, header_len: usize, len: usize) -> Result<usize> {
         check_header(header_len)?;
         let index = self.usable(conn)?;
@@ -248,6 +269,7 @@ impl Endpoint {
     }
 }
 
+#[inline]
 pub(super) fn check_header(len: usize) -> Result<()> {
     let remedy = "a header holds no more, so put the rest in the body";
     if len <= MAX_HEADER { Ok(()) } else { Err(Error::TooLarge { len, limit: MAX_HEADER, remedy }) }
@@ -260,6 +282,7 @@ fn checked_len(len: usize, max_len: usize) -> usize {
 }
 
 impl Conn {
+    #[inline]
     pub(super) fn check_len(&self, len: usize) -> Result<()> {
         let (limit, remedy) = match self.terms.can_lend {
             true => (
@@ -272,6 +295,7 @@ impl Conn {
     }
 
     /// Sends or queues a buffer of the pool, for which there is known to be room.
+    #[inline]
     fn hand_over(&mut self, pool: &Pool, header: &[u8], body: SharedBuf) {
         match (&mut self.link, pool.offset_of(&body)) {
             (None, _) => self.details.early.push_back(Early { header: header.to_vec(), body }),

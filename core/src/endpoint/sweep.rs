@@ -10,11 +10,11 @@ const ALWAYS_HOT: usize = 4;
 /// A further connection goes cold after one to two such spells with nothing to do.
 const TURNS_PER_SPELL: u32 = 2048;
 /// So many turns in a row with nothing to do are a lull.
-const LULL: u32 = 32;
+const LULL: u32 = 64;
 /// Cold connections looked at in a turn of a lull.
 const LOOKS_IN_LULL: usize = 32;
-/// And at other times, with one more for each frame. The hot ones hardly notice so few.
-const LOOKS_WHEN_BUSY: usize = 2;
+/// And after a turn with work, while its answers are on their way, with one more for each frame.
+const LOOKS_AFTER_WORK: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Sweep {
@@ -67,27 +67,36 @@ impl Endpoint {
     }
 
     /// Moves connections between the hot list and the cold rest, and frees slots.
+    #[inline]
     pub(super) fn rotate(&mut self, work: usize) {
         if !self.vacated.is_empty() {
-            for list in [&mut self.hot, &mut self.unarmed] {
-                list.retain(|index| self.conns[*index].state != State::Vacant);
-            }
-            self.free.append(&mut self.vacated);
+            self.free_vacated();
         }
         self.sweep.turns = self.sweep.turns.wrapping_add(1);
         if self.sweep.turns.is_multiple_of(TURNS_PER_SPELL) && self.hot.len() > ALWAYS_HOT {
             self.cool(Cooling::Quiet);
         }
-        if self.conns.len() > self.free.len() + self.hot.len() {
-            self.sweep_some(work);
+        self.sweep.quiet_turns = if work > 0 { 0 } else { LULL.min(self.sweep.quiet_turns + 1) };
+        let has_cold = self.conns.len() > self.free.len() + self.hot.len();
+        match self.sweep.quiet_turns {
+            0 if has_cold => self.sweep_some(LOOKS_AFTER_WORK + work),
+            LULL if has_cold => self.sweep_some(LOOKS_IN_LULL),
+            // A program that seldom polls must not wait for a lull.
+            _ if has_cold && self.hot.is_empty() => self.sweep_some(LOOKS_IN_LULL),
+            _ => {}
         }
     }
 
-    #[inline]
-    fn sweep_some(&mut self, work: usize) {
-        let quiet_turns = if work > 0 { 0 } else { LULL.min(self.sweep.quiet_turns + 1) };
-        self.sweep.quiet_turns = quiet_turns;
-        let mut looks = if quiet_turns == LULL { LOOKS_IN_LULL } else { LOOKS_WHEN_BUSY + work };
+    #[cold]
+    fn free_vacated(&mut self) {
+        for list in [&mut self.hot, &mut self.unarmed] {
+            list.retain(|index| self.conns[*index].state != State::Vacant);
+        }
+        self.free.append(&mut self.vacated);
+    }
+
+    #[inline(never)]
+    fn sweep_some(&mut self, mut looks: usize) {
         while let Some(index) = self.sweep.next_stirring(looks) {
             if self.conns[index].has_work(self.loan_limit) {
                 self.heat(index);
@@ -106,7 +115,7 @@ impl Endpoint {
             conn.is_hot =
                 cooling == Cooling::Quiet && (std::mem::take(&mut conn.is_active) || conn.is_due);
             if !conn.is_hot {
-                conn.link.iter_mut().for_each(Link::flush);
+                conn.flush();
                 conn.refresh();
                 let needs_closer_look = is_midway || conn.is_attentive || conn.is_due;
                 match conn.link.as_mut().and_then(Link::as_shm) {

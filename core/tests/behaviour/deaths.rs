@@ -276,8 +276,8 @@ fn row_22_failing_every_full_queue_pair_overruns_nothing(net: &Net) {
             server.pause(conn);
         }
     };
-    // Room for five queue pairs of 104 entries each.
-    let mut client = Node::new("pool.size=40MiB rdma.completion_queue=520");
+    // Room for five queue pairs of 76 entries each.
+    let mut client = Node::new("pool.size=40MiB rdma.completion_queue=380");
     for _ in 0..3 {
         let (mut server, mut operations) = (net.server("", script), 0);
         let conns = [(); 5].map(|()| {

@@ -291,7 +291,8 @@ impl Channel {
 }
 
 fn greeting(offer: &Offer, service: [u8; 6]) -> Greeting {
-    Greeting { depth: offer.port.settings.ring.ilog2() as u8, ..offer.greeting(service) }
+    let ring = offer.port.settings.ring_for(offer.conn.index());
+    Greeting { depth: ring.ilog2() as u8, ..offer.greeting(service) }
 }
 
 /// Makes our half, and returns it with its segment's descriptor.
@@ -300,7 +301,7 @@ fn prepare(
     ours: &Greeting,
     theirs: Greeting,
 ) -> Result<(Prepared, Arc<OwnedFd>), Error> {
-    let (terms, ring) = (Terms::between(ours, &theirs), offer.port.settings.ring);
+    let (terms, ring) = (Terms::between(ours, &theirs), 1 << ours.depth);
     let skew = (offer.conn.index() * layout::LINE) & layout::SKEW_MASK;
     let mut options = RegionOptions::new(layout::segment_len(skew, ring, terms.small_message));
     (options.name, options.hugepages) = ("sidelane-ring", Policy::Off);

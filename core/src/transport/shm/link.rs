@@ -6,7 +6,7 @@ use std::sync::Arc;
 use sidelane_mempool::{Mapping, Pool};
 
 use super::bell::{Ringer, Sleeper};
-use super::layout::LINE;
+use super::layout::{LINE, Words};
 use super::loans::{Borrowings, Lent};
 use super::messages::Messages;
 use super::one_sided::{self, Import, Imports};
@@ -28,6 +28,9 @@ pub(crate) struct Anchor {
 
 /// How far ahead the writer takes lines back from the reader.
 const LOOK_AHEAD: u64 = 16 * LINE as u64;
+
+/// More than a writer sends while its reader spins once.
+const BYTES_IN_A_SPIN: u64 = 256;
 
 pub(crate) struct Link {
     ours: Segment,
@@ -106,7 +109,6 @@ impl Link {
     #[inline(always)]
     pub(crate) fn commit(&mut self, frame: Frame) {
         self.writer.commit(&self.ours, frame);
-        self.ours.prefetch_for_writing(self.writer.position() + LOOK_AHEAD);
         self.wake_peer();
     }
 
@@ -127,6 +129,7 @@ impl Link {
         one_sided::set_granted(&self.ours, key.slot, key.generation);
     }
 
+    #[inline]
     pub(crate) fn has_room(&mut self) -> bool {
         self.writer.fits(&self.ours, &self.theirs, Frame::max_content(self.ours.small_message()))
     }
@@ -137,6 +140,7 @@ impl Link {
     }
 
     /// Takes back the buffers that the peer has finished with.
+    #[inline]
     pub(crate) fn reclaim(&mut self, pool: &mut Pool) {
         if self.is_waiting() {
             self.rest.lent.reclaim(&self.theirs, pool);
@@ -144,13 +148,16 @@ impl Link {
     }
 
     /// Enters a loan in the ledger, ahead of the frame that announces it.
+    #[inline]
     pub(crate) fn lend(&mut self, buf: SharedBuf, offset: usize) -> Loan {
         Loan { place: offset as u64, len: buf.len(), key: self.rest.lent.add(buf) }
     }
 
     #[inline(always)]
     pub(crate) fn flush(&mut self) {
-        self.writer.end_burst();
+        if self.writer.end_burst() {
+            self.ours.prefetch_for_writing(self.writer.position() + LOOK_AHEAD);
+        }
         if self.ringer.flush(&self.theirs) {
             self.rest.bells.ring();
         }
@@ -229,10 +236,13 @@ impl Link {
 
     /// See [`Pace::ran_dry`].
     #[inline(always)]
-    pub(crate) fn ran_dry(&mut self) -> bool {
-        self.pace.ran_dry(self.reader.position(), self.writer.position())
+    pub(crate) fn ran_dry(&mut self) -> Option<u32> {
+        let spins = self.pace.ran_dry(self.reader.position(), self.writer.position())?;
+        // The writer must not run out of room meanwhile.
+        Some(spins.min((self.theirs.ring() / BYTES_IN_A_SPIN) as u32))
     }
 
+    #[inline]
     pub(crate) fn borrow(&mut self, loan: Loan) -> Result<Option<Borrowed<'_>>, Violation> {
         let bytes = segment::lent(&self.rest.anchor.pool, loan.place as usize, loan.len);
         let bytes = bytes.ok_or("a loan lies outside the sender's pool")?;
@@ -240,6 +250,7 @@ impl Link {
     }
 
     /// Gives back the loans whose bits are set in word `at` of a [`LoanSet`](super::LoanSet).
+    #[inline]
     pub(crate) fn give_back(&mut self, at: usize, bits: u64) {
         self.rest.borrowings.give_back(&self.ours, at, bits);
         self.wake_peer();
@@ -278,11 +289,13 @@ impl Link {
         !self.rest.done.is_empty()
     }
 
+    #[inline]
     pub(crate) fn tend(&mut self, pool: &mut Pool, _held: usize) -> Result<(), CloseReason> {
         self.reclaim(pool);
         self.writer.check().and(self.rest.lent.check()).map_err(CloseReason::Protocol)
     }
 
+    #[inline]
     pub(crate) fn is_waiting(&self) -> bool {
         !self.rest.lent.is_empty()
     }
@@ -312,6 +325,7 @@ impl Link {
         }
     }
 
+    #[inline]
     pub(crate) fn has_returns(&self) -> bool {
         self.rest.lent.has_returns(&self.theirs)
     }

@@ -9,8 +9,13 @@ use super::layout::LINE;
 /// This much, with no reply and no poll that found nothing, is a stream.
 const STREAM: u64 = 16 * LINE as u64;
 
+/// Rests double while a stream lasts: from about half a microsecond to about five.
+const FIRST_REST: u32 = 32;
+const LONGEST_REST: u32 = 256;
+
 #[derive(Default)]
 pub(super) struct Pace {
+    last_rest: u32,
     streak_start: u64,
     /// Where our own writer was when the ring last ran dry.
     written: u64,
@@ -19,18 +24,20 @@ pub(super) struct Pace {
 impl Pace {
     #[inline(always)]
     pub(super) fn found_nothing(&mut self, read: u64) {
-        self.streak_start = read;
+        (self.streak_start, self.last_rest) = (read, 0);
     }
 
-    /// Notes that a batch has emptied the ring, and says whether to rest.
+    /// Notes that a batch has emptied the ring, and says for how many spins to rest.
     #[inline(always)]
-    pub(super) fn ran_dry(&mut self, read: u64, written: u64) -> bool {
-        let has_replied = std::mem::replace(&mut self.written, written) != written;
-        let is_long = read - self.streak_start >= STREAM;
-        if has_replied || is_long {
-            self.streak_start = read;
+    pub(super) fn ran_dry(&mut self, read: u64, written: u64) -> Option<u32> {
+        if std::mem::replace(&mut self.written, written) != written {
+            self.found_nothing(read);
         }
-        is_long && !has_replied
+        (read - self.streak_start >= STREAM).then(|| {
+            self.streak_start = read;
+            self.last_rest = (2 * self.last_rest).clamp(FIRST_REST, LONGEST_REST);
+            self.last_rest
+        })
     }
 }
 
@@ -46,9 +53,18 @@ mod tests {
             if *lines_read == 0 {
                 pace.found_nothing(read);
             }
-            *lines_read > 0 && pace.ran_dry(read, written)
+            *lines_read > 0 && pace.ran_dry(read, written).is_some()
         });
         rests.count()
+    }
+
+    #[test]
+    fn rests_grow_with_a_stream_and_start_afresh_after_it() {
+        let mut pace = Pace::default();
+        let rests = [1, 2, 3, 4, 5].map(|batches| pace.ran_dry(batches * STREAM, 0));
+        assert_eq!(rests, [32, 64, 128, 256, 256].map(Some));
+        pace.found_nothing(5 * STREAM);
+        assert_eq!(pace.ran_dry(6 * STREAM, 0), Some(32));
     }
 
     #[test]

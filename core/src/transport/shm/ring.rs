@@ -97,12 +97,15 @@ impl Writer {
         self.position = next;
     }
 
+    /// Says whether there was one.
     #[inline(always)]
-    pub(super) fn end_burst(&mut self) {
-        if self.flushed != self.position {
+    pub(super) fn end_burst(&mut self) -> bool {
+        let was_in_burst = self.flushed != self.position;
+        if was_in_burst {
             (self.flushed, self.spacing) = (self.position, PADDED);
             self.checkpoint = self.limit.min(self.position + BURST);
         }
+        was_in_burst
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use sidelane_mempool::Pool;
 
-use super::packet::{self, HEADER, Header};
+use super::packet::{self, Frames, HEADER, Header};
 use super::queue_pair::{Place, QueuePair};
 use super::transfer::Transfer;
 use crate::transport::frame::{self, Incoming, Loan};
@@ -54,7 +54,7 @@ impl Inbox {
     }
 
     /// Takes a packet in, and returns the credits that came with it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn arrive(
         &mut self,
         qp: &mut QueuePair,
@@ -71,15 +71,34 @@ impl Inbox {
             return Err("the peer sent without credit");
         }
         if is_loan {
-            let (frame, content) = packet::frame_at(packet, HEADER, self.terms.small_message)?;
-            if frame.kind != frame::LOAN || HEADER + packet::span(content.len()) != len {
-                return Err("a loan is not alone in its packet");
-            }
-            self.announced
-                .push_back(Loan::decode(frame.over(content).body, self.terms.max_receive)?);
+            self.announce(packet)?;
         }
         self.packets.push_back(Arrived { buffer, len, is_loan });
         Ok(credits.into())
+    }
+
+    #[cold]
+    fn announce(&mut self, packet: &[u8]) -> Result<(), Violation> {
+        let (frame, content) = packet::frame_at(packet, HEADER, self.terms.small_message)?;
+        if frame.kind != frame::LOAN || HEADER + packet::span(content.len()) != packet.len() {
+            return Err("a loan is not alone in its packet");
+        }
+        self.announced.push_back(Loan::decode(frame.over(content).body, self.terms.max_receive)?);
+        Ok(())
+    }
+
+    /// What is left of the oldest packet, which stays in place until it is released.
+    #[inline(always)]
+    pub(super) fn frames<'a>(&self, qp: &'a QueuePair) -> Option<Frames<'a>> {
+        let arrived = self.packets.front()?;
+        let rest = qp.received(arrived.buffer).get(self.cursor..arrived.len)?;
+        Some(Frames::new(rest, self.terms.small_message))
+    }
+
+    /// Steps past those that were taken.
+    #[inline(always)]
+    pub(super) fn consume_frames(&mut self, frames: &Frames<'_>) {
+        self.cursor += frames.taken();
     }
 
     #[inline]
@@ -101,7 +120,7 @@ impl Inbox {
     }
 
     /// Posts the oldest packet's buffer again, if its frames are all consumed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, qp: &mut QueuePair) {
         if let Some(&Arrived { buffer, len, is_loan }) = self.packets.front()
             && self.cursor >= len
@@ -161,10 +180,12 @@ impl Inbox {
         self.short_of_pool_since
     }
 
+    #[inline(always)]
     pub(super) fn has_packet(&self) -> bool {
         !self.packets.is_empty()
     }
 
+    #[inline(always)]
     pub(super) fn has_loans(&self) -> bool {
         !self.announced.is_empty() || !self.fetches.is_empty()
     }

@@ -9,7 +9,7 @@ use sidelane_mempool::Pool;
 use super::Completion;
 use super::inbox::Inbox;
 use super::outbox::Outbox;
-use super::packet::Header;
+use super::packet::{Frames, Header};
 use super::queue_pair::{Place, QueuePair};
 use super::transfer::Transfer;
 use crate::control::{Port, millis};
@@ -35,7 +35,7 @@ pub(crate) struct Link {
 impl Link {
     pub(super) fn new(qp: QueuePair, port: Arc<Port>, credits: usize, terms: Terms) -> Self {
         Self {
-            outbox: Outbox::new(&qp, credits, terms.small_message),
+            outbox: Outbox::new(credits, terms.small_message),
             inbox: Inbox::new(credits, terms),
             qp,
             in_burst: false,
@@ -66,21 +66,43 @@ impl Link {
         }
     }
 
-    #[inline]
+    /// Room in the open packet, for a frame that is no longer than agreed.
+    #[inline(always)]
+    pub(crate) fn claim_quickly(&mut self, frame: Frame) -> Option<&mut [u8]> {
+        self.outbox.claim_quickly(&mut self.qp, frame.content_len())
+    }
+
+    #[inline(always)]
+    pub(crate) fn commit_quickly(&mut self, frame: Frame) {
+        self.outbox.commit(&mut self.qp, frame);
+        if !self.in_burst {
+            self.begin_burst();
+        }
+    }
+
+    #[inline(never)]
+    fn begin_burst(&mut self) {
+        self.in_burst = true;
+        let is_posted = self.transfers.is_empty()
+            && self.outbox.post_quickly(&mut self.qp, &mut self.inbox.owed);
+        if !is_posted {
+            self.post(true);
+        }
+    }
+
     pub(crate) fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
         self.outbox.claim(&mut self.qp, frame.content_len())
     }
 
-    #[inline]
     pub(crate) fn commit(&mut self, frame: Frame) {
-        self.outbox.commit(&mut self.qp, frame);
-        let is_first = !std::mem::replace(&mut self.in_burst, true);
-        if is_first || self.outbox.has_sealed_unposted() {
-            self.post(is_first);
+        self.commit_quickly(frame);
+        if self.outbox.has_sealed() {
+            self.post(false);
         }
     }
 
     /// Packets wait behind an operation that is not wholly posted, so that they arrive after it.
+    #[inline(never)]
     fn post(&mut self, all: bool) {
         if self
             .transfers
@@ -91,6 +113,7 @@ impl Link {
         }
     }
 
+    #[inline(never)]
     fn return_credit(&mut self) {
         if self.inbox.owed > 0 && self.qp.can_send() {
             let header = Header { is_loan: false, credits: std::mem::take(&mut self.inbox.owed) };
@@ -130,10 +153,11 @@ impl Link {
         self.post(true);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn flush(&mut self) {
         self.in_burst = false;
-        if self.outbox.has_unposted() || !self.transfers.is_empty() {
+        if self.outbox.has_unposted() || self.transfers.back().is_some_and(|last| !last.is_posted())
+        {
             self.post(true);
         }
         if self.inbox.owes_urgently() {
@@ -141,11 +165,22 @@ impl Link {
         }
     }
 
-    #[inline]
+    /// What is left of the oldest packet. It stays in place until [`end_batch`](Self::end_batch).
+    #[inline(always)]
+    pub(crate) fn frames(&self) -> Option<Frames<'_>> {
+        self.inbox.frames(&self.qp)
+    }
+
+    #[inline(always)]
+    pub(crate) fn consume_frames(&mut self, frames: &Frames<'_>) {
+        self.inbox.consume_frames(frames);
+    }
+
     pub(crate) fn peek(&mut self) -> Result<Option<Incoming<'_>>, Violation> {
         self.inbox.peek(&mut self.qp)
     }
 
+    #[inline(always)]
     pub(crate) fn has_frame(&self) -> bool {
         self.inbox.has_packet()
     }
@@ -155,7 +190,7 @@ impl Link {
         self.inbox.consume();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_batch(&mut self) {
         self.inbox.release(&mut self.qp);
     }
@@ -172,7 +207,9 @@ impl Link {
     pub(crate) fn start(&mut self, operation: Operation) {
         let Operation { token, key, offset, action } = operation;
         // Frames that were sent earlier go first, if they have credit.
-        self.post(true);
+        if self.outbox.has_unposted() {
+            self.post(true);
+        }
         let remote = Place { address: key.address.wrapping_add(offset as u64), key: key.rkey };
         self.transfers.push_back(Transfer::new(action, remote, self.started));
         self.unfinished.push_back((token, self.port.now_ms.load(Ordering::Relaxed)));

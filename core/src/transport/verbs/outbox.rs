@@ -8,95 +8,130 @@ use std::collections::VecDeque;
 use super::packet::{self, HEADER, Header};
 use super::queue_pair::QueuePair;
 use crate::SharedBuf;
-use crate::transport::Violation;
 use crate::transport::frame::{Frame, Grant, WORD};
+use crate::transport::{Violation, unlikely};
 
-#[derive(Default)]
-pub(super) struct Sealed {
+/// A packet that is closed to further frames, and has yet to be posted.
+struct Sealed {
+    /// Where it is among the send buffers' bytes.
+    start: usize,
     len: usize,
-    loan: Option<SharedBuf>,
+    cargo: Cargo,
+}
+
+enum Cargo {
+    Frames,
+    Loan,
     /// A grant that waits for its registration, and where its body is.
-    grant: Option<(Grant, usize)>,
-    is_last: bool,
+    Grant(Grant, usize),
+    Last,
 }
 
 pub(super) struct Outbox {
-    /// Oldest first. The first `posted` of them have gone.
-    sealed: VecDeque<Sealed>,
-    posted: usize,
-    credits: usize,
-    buffers: usize,
-    first_buffer: usize,
-    open_buffer: usize,
-    open_len: usize,
+    /// Where the open packet starts, and where its next frame goes.
+    start: usize,
+    cursor: usize,
     capacity: usize,
-    lent_bytes: usize,
+    area: usize,
+    /// Packets that are sealed or posted. There is a buffer for the open one up to `credits`.
+    closed: usize,
+    credits: usize,
+    /// Oldest first. All that is posted is older still.
+    sealed: VecDeque<Sealed>,
     acknowledged: u64,
+    /// Each loan, and how many packets must be acknowledged for it to be back.
+    loans: VecDeque<(u64, SharedBuf)>,
+    lent_bytes: usize,
     /// The request that carried the closing frame.
     last_request: Option<u64>,
 }
 
 impl Outbox {
-    pub(super) fn new(qp: &QueuePair, credits: usize, small_message: usize) -> Self {
+    pub(super) fn new(credits: usize, small_message: usize) -> Self {
+        let (capacity, buffers) = (packet::buffer_len(small_message), credits + 1);
         Self {
-            sealed: VecDeque::with_capacity(qp.send_buffers()),
-            posted: 0,
+            start: 0,
+            cursor: HEADER,
+            capacity,
+            area: capacity * buffers,
+            closed: 0,
             credits,
-            buffers: qp.send_buffers(),
-            first_buffer: 0,
-            open_buffer: 0,
-            open_len: HEADER,
-            capacity: packet::buffer_len(small_message),
-            lent_bytes: 0,
+            sealed: VecDeque::with_capacity(buffers),
             acknowledged: 0,
+            loans: VecDeque::with_capacity(buffers),
+            lent_bytes: 0,
             last_request: None,
         }
     }
 
+    #[inline(always)]
     fn is_open_empty(&self) -> bool {
-        self.open_len == HEADER
+        self.cursor == self.start + HEADER
+    }
+
+    fn posted(&self) -> usize {
+        self.closed - self.sealed.len()
+    }
+
+    /// Those that the peer has yet to finish with.
+    pub(super) fn packets(&self) -> usize {
+        self.closed + usize::from(!self.is_open_empty())
     }
 
     /// Whether an empty buffer can be had.
     pub(super) fn has_room(&self) -> bool {
-        self.sealed.len() + usize::from(!self.is_open_empty()) < self.buffers
+        self.packets() <= self.credits
     }
 
     pub(super) fn lent_bytes(&self) -> usize {
         self.lent_bytes
     }
 
-    #[inline]
+    /// Room in the open packet.
+    #[inline(always)]
+    pub(super) fn claim_quickly<'a>(
+        &self,
+        qp: &'a mut QueuePair,
+        content_len: usize,
+    ) -> Option<&'a mut [u8]> {
+        let (from, to) = (self.cursor + WORD, self.cursor + WORD + content_len);
+        let fits = to <= self.start + self.capacity && self.closed <= self.credits;
+        qp.send_area().get_mut(from..to).filter(|_| fits)
+    }
+
     pub(super) fn claim<'a>(
         &mut self,
         qp: &'a mut QueuePair,
         content_len: usize,
     ) -> Option<&'a mut [u8]> {
-        if self.open_len + packet::span(content_len) > self.capacity {
-            self.seal(Sealed::default());
+        if self.cursor + WORD + content_len > self.start + self.capacity {
+            self.seal(Cargo::Frames);
         }
-        let has_buffer = self.sealed.len() < self.buffers;
-        has_buffer
-            .then(|| &mut qp.send_buffer(self.open_buffer)[self.open_len + WORD..][..content_len])
+        self.claim_quickly(qp, content_len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn commit(&mut self, qp: &mut QueuePair, frame: Frame) {
-        let word = &mut qp.send_buffer(self.open_buffer)[self.open_len..][..WORD];
-        word.copy_from_slice(&frame.encode().to_le_bytes());
-        self.open_len += packet::span(frame.content_len());
+        let at = self.cursor;
+        self.cursor += packet::span(frame.content_len());
+        qp.send_area()[at..at + WORD].copy_from_slice(&frame.encode().to_le_bytes());
     }
 
-    fn seal(&mut self, sealed: Sealed) {
+    /// Opens the next packet, and gives the start and length of the one that was open.
+    #[inline(always)]
+    fn turn_over(&mut self) -> (usize, usize) {
+        let (start, len, next) = (self.start, self.cursor - self.start, self.start + self.capacity);
+        self.start = if next < self.area { next } else { 0 };
+        self.cursor = self.start + HEADER;
+        self.closed += 1;
+        (start, len)
+    }
+
+    fn seal(&mut self, cargo: Cargo) {
         if !self.is_open_empty() {
-            self.sealed.push_back(Sealed { len: self.open_len, ..sealed });
-            self.open_buffer = self.wrap(self.open_buffer + 1);
-            self.open_len = HEADER;
+            let (start, len) = self.turn_over();
+            self.sealed.push_back(Sealed { start, len, cargo });
         }
-    }
-
-    fn wrap(&self, buffer: usize) -> usize {
-        if buffer < self.buffers { buffer } else { buffer - self.buffers }
     }
 
     /// Puts a frame in a packet of its own. Needs [`has_room`](Self::has_room).
@@ -104,13 +139,13 @@ impl Outbox {
         &mut self,
         qp: &mut QueuePair,
         (kind, header, body): (u8, &[u8], &[u8]),
-        sealed: Sealed,
+        cargo: Cargo,
     ) {
-        self.seal(Sealed::default());
+        self.seal(Cargo::Frames);
         let frame = Frame::new(kind, header.len(), body.len());
         frame.fill(self.claim(qp, frame.content_len()).expect("there is room"), header, body);
         self.commit(qp, frame);
-        self.seal(sealed);
+        self.seal(cargo);
     }
 
     pub(super) fn put_loan(
@@ -119,79 +154,96 @@ impl Outbox {
         frame: (u8, &[u8], &[u8]),
         buf: SharedBuf,
     ) {
+        self.put_alone(qp, frame, Cargo::Loan);
         self.lent_bytes += buf.len();
-        self.put_alone(qp, frame, Sealed { loan: Some(buf), ..Sealed::default() });
+        self.loans.push_back((self.acknowledged + self.closed as u64, buf));
     }
 
     /// The packet, and all behind it, wait for [`complete_grant`](Self::complete_grant).
     pub(super) fn put_grant(&mut self, qp: &mut QueuePair, kind: u8, header: &[u8], grant: Grant) {
         let body_at = HEADER + WORD + Frame::new(kind, header.len(), 0).body_offset();
-        let sealed = Sealed { grant: Some((grant, body_at)), ..Sealed::default() };
-        self.put_alone(qp, (kind, header, &grant.encode()), sealed);
+        self.put_alone(qp, (kind, header, &grant.encode()), Cargo::Grant(grant, body_at));
     }
 
     pub(super) fn put_last(&mut self, qp: &mut QueuePair, kind: u8) {
-        self.put_alone(qp, (kind, &[], &[]), Sealed { is_last: true, ..Sealed::default() });
+        self.put_alone(qp, (kind, &[], &[]), Cargo::Last);
     }
 
     /// Fills in the oldest waiting grant.
     pub(super) fn complete_grant(&mut self, qp: &mut QueuePair, address: u64, rkey: u32) {
-        let waiting = self
-            .sealed
-            .iter_mut()
-            .enumerate()
-            .find_map(|(at, sealed)| Some((at, sealed.grant.take()?)));
-        if let Some((at, (mut grant, body_at))) = waiting {
-            (grant.key.address, grant.key.rkey) = (address, rkey);
-            let body = grant.encode();
-            qp.send_buffer(self.wrap(self.first_buffer + at))[body_at..][..body.len()]
-                .copy_from_slice(&body);
+        for sealed in &mut self.sealed {
+            if let Cargo::Grant(mut grant, body_at) = sealed.cargo {
+                (grant.key.address, grant.key.rkey) = (address, rkey);
+                let body = grant.encode();
+                qp.send_area()[sealed.start + body_at..][..body.len()].copy_from_slice(&body);
+                return sealed.cargo = Cargo::Frames;
+            }
         }
     }
 
     /// Whether some frames have not been posted yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_unposted(&self) -> bool {
-        self.has_sealed_unposted() || !self.is_open_empty()
+        self.has_sealed() || !self.is_open_empty()
     }
 
-    #[inline]
-    pub(super) fn has_sealed_unposted(&self) -> bool {
-        self.posted < self.sealed.len()
+    #[inline(always)]
+    pub(super) fn has_sealed(&self) -> bool {
+        !self.sealed.is_empty()
     }
 
-    /// Posts what credit allows, with `all` the open buffer too. The first packet returns `owed`.
+    /// Posts the open packet, which has frames, unless something is in its way. It returns `owed`.
+    #[inline(always)]
+    pub(super) fn post_quickly(&mut self, qp: &mut QueuePair, owed: &mut u8) -> bool {
+        let is_clear = !self.has_sealed() && self.closed < self.credits && qp.can_send();
+        if is_clear {
+            let (start, len) = self.turn_over();
+            let header = Header { is_loan: false, credits: std::mem::take(owed) };
+            qp.send(start, len, header.encode(), false);
+        }
+        is_clear
+    }
+
+    /// Posts what credit allows, with `all` the open packet too. The first returns `owed`.
     pub(super) fn post(&mut self, qp: &mut QueuePair, owed: &mut u8, all: bool) {
-        while self.posted < self.credits && qp.can_send() {
-            if all && !self.has_sealed_unposted() {
-                self.seal(Sealed::default());
+        while self.posted() < self.credits && qp.can_send() {
+            if all && !self.has_sealed() {
+                self.seal(Cargo::Frames);
             }
-            let Some(sealed) = self.sealed.get(self.posted).filter(|sealed| sealed.grant.is_none())
-            else {
-                break;
+            let (start, len, is_loan, is_last) = match self.sealed.front() {
+                None | Some(Sealed { cargo: Cargo::Grant(..), .. }) => break,
+                Some(Sealed { start, len, cargo }) => {
+                    (*start, *len, matches!(cargo, Cargo::Loan), matches!(cargo, Cargo::Last))
+                }
             };
-            let buffer = self.wrap(self.first_buffer + self.posted);
-            let header = Header { is_loan: sealed.loan.is_some(), credits: std::mem::take(owed) };
-            qp.send_buffer(buffer)[..HEADER].copy_from_slice(&header.encode());
-            qp.send(buffer, sealed.len, sealed.is_last);
-            if sealed.is_last {
+            self.sealed.pop_front();
+            let header = Header { is_loan, credits: std::mem::take(owed) };
+            qp.send(start, len, header.encode(), is_last);
+            if is_last {
                 self.last_request = Some(qp.latest());
             }
-            self.posted += 1;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_credits(&mut self, credits: usize) -> Result<(), Violation> {
-        self.posted =
-            self.posted.checked_sub(credits).ok_or("the peer returned credit that it never had")?;
-        self.first_buffer = self.wrap(self.first_buffer + credits);
+        if credits > self.posted() {
+            return Err("the peer returned credit that it never had");
+        }
+        self.closed -= credits;
         self.acknowledged += credits as u64;
-        for _ in 0..credits {
-            let loan = self.sealed.pop_front().and_then(|sealed| sealed.loan);
-            self.lent_bytes -= loan.map_or(0, |buf| buf.len());
+        if self.lent_bytes > 0 {
+            unlikely();
+            self.take_loans_back();
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn take_loans_back(&mut self) {
+        while self.loans.front().is_some_and(|(due, _)| *due <= self.acknowledged) {
+            self.lent_bytes -= self.loans.pop_front().map_or(0, |(_, buf)| buf.len());
+        }
     }
 
     /// Whether the closing frame has reached the peer's card, and every loan has been read.
@@ -200,6 +252,6 @@ impl Outbox {
     }
 
     pub(super) fn backlog(&self) -> Option<u64> {
-        (self.posted > 0).then_some(self.acknowledged)
+        (self.posted() > 0).then_some(self.acknowledged)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::connect::greeting::VERSION;
 use crate::transport::Violation;
-use crate::transport::frame::{Frame, WORD};
+use crate::transport::frame::{Frame, Incoming, MESSAGE, WORD};
 
 pub(crate) const HEADER: usize = 8;
 const LOAN: u8 = 1;
@@ -14,7 +14,7 @@ pub(crate) fn buffer_len(small_message: usize) -> usize {
 
 #[inline]
 pub(crate) fn span(content_len: usize) -> usize {
-    WORD + content_len.next_multiple_of(8)
+    WORD + ((content_len + 7) & !7)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +43,7 @@ impl Header {
 }
 
 /// The frame at `at` in a packet, and its content.
-#[inline]
+#[inline(always)]
 pub(crate) fn frame_at(
     packet: &[u8],
     at: usize,
@@ -53,6 +53,41 @@ pub(crate) fn frame_at(
     let (word, rest) = packet.get(at..).and_then(<[u8]>::split_first_chunk).ok_or(CUT)?;
     let frame = Frame::decode(u64::from_le_bytes(*word), small_message)?;
     Ok((frame, rest.get(..frame.content_len()).ok_or(CUT)?))
+}
+
+/// The small messages at the head of what is left of a packet.
+pub(crate) struct Frames<'a> {
+    rest: &'a [u8],
+    len: usize,
+    small_message: usize,
+}
+
+impl<'a> Frames<'a> {
+    #[inline(always)]
+    pub(super) fn new(rest: &'a [u8], small_message: usize) -> Self {
+        Self { rest, len: rest.len(), small_message }
+    }
+
+    /// Steps past the next frame, if it is a valid small message.
+    #[inline(always)]
+    pub(crate) fn take_message(&mut self) -> Option<Incoming<'a>> {
+        let (frame, content) = frame_at(self.rest, 0, self.small_message).ok()?;
+        if frame.kind != MESSAGE {
+            return None;
+        }
+        self.rest = self.rest.get(span(content.len())..)?;
+        Some(frame.over(content))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rest.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn taken(&self) -> usize {
+        self.len - self.rest.len()
+    }
 }
 
 #[cfg(test)]

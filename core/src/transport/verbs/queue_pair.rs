@@ -22,9 +22,10 @@ use crate::{CloseReason, ConnId, Error, Policy, Result};
 /// One request in this many asks for a completion.
 const SIGNAL_EVERY: u64 = 16;
 /// Slots that transfers leave free, so that credit can always be returned.
-const CONTROL_SLOTS: u64 = 8;
-/// Tried in turn, since no attribute says what a card takes.
-const INLINE: u32 = 128;
+const CONTROL_SLOTS: u64 = 4;
+/// Tried in turn, since no attribute says what a card takes. Every queue slot is as long, so the
+/// first is just a 64-byte message with its headers. Cards round it up.
+const INLINE: u32 = 80;
 const LEAST_INLINE: u32 = 48;
 
 // A request's id is the connection's index, a number that tells this queue pair from the index's
@@ -67,7 +68,9 @@ pub(super) struct QueuePair {
     max_inline: usize,
     buffer_len: usize,
     receive_buffers: usize,
-    send_buffers: usize,
+    /// Where the send buffers are, and their length together.
+    send_start: usize,
+    send_len: usize,
     operations: usize,
     /// Which receive buffers the card has.
     receiving: Box<[bool]>,
@@ -112,7 +115,8 @@ impl QueuePair {
             max_inline: 0,
             buffer_len,
             receive_buffers,
-            send_buffers,
+            send_start: receive_buffers * buffer_len,
+            send_len: send_buffers * buffer_len,
             operations,
             receiving: vec![false; receive_buffers].into(),
             failure: None,
@@ -155,29 +159,21 @@ impl QueuePair {
         Ok(())
     }
 
-    pub(super) fn send_buffers(&self) -> usize {
-        self.send_buffers
-    }
-
     fn place(&self, offset: usize) -> Place {
         Place { address: self.buffers.address + offset as u64, key: self.buffers.lkey }
     }
 
-    fn send_offset(&self, buffer: usize) -> usize {
-        assert!(buffer < self.send_buffers);
-        (self.receive_buffers + buffer) * self.buffer_len
-    }
-
     /// After the buffers come a word for each operation's result and one for each queue slot.
     fn word_offset(&self, word: usize) -> usize {
-        (self.receive_buffers + self.send_buffers) * self.buffer_len + 8 * word
+        self.send_start + self.send_len + 8 * word
     }
 
-    #[inline]
-    pub(super) fn send_buffer(&mut self, buffer: usize) -> &mut [u8] {
-        let start = self.buffers.memory.as_ptr().wrapping_add(self.send_offset(buffer));
+    /// All the send buffers.
+    #[inline(always)]
+    pub(super) fn send_area(&mut self) -> &mut [u8] {
+        let start = self.buffers.memory.as_ptr().wrapping_add(self.send_start);
         // SAFETY: inside the mapping, and the card only ever reads send buffers.
-        unsafe { slice::from_raw_parts_mut(start, self.buffer_len) }
+        unsafe { slice::from_raw_parts_mut(start, self.send_len) }
     }
 
     #[inline]
@@ -199,7 +195,7 @@ impl QueuePair {
         u64::from_ne_bytes(word)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_receive(&mut self, buffer: usize) {
         assert!(!mem::replace(&mut self.receiving[buffer], true));
         let mut entry = scatter(self.place(buffer * self.buffer_len), self.buffer_len);
@@ -211,7 +207,7 @@ impl QueuePair {
         }
         // SAFETY: the buffer is registered, outlives the queue pair, and is marked as the card's.
         if unsafe { sys::ibv_post_recv(self.qp, &raw mut request, &mut ptr::null_mut()) } != 0 {
-            self.fail(CloseReason::PeerLost("the RDMA device refused a receive"));
+            self.lose("the RDMA device refused a receive");
         }
     }
 
@@ -233,10 +229,11 @@ impl QueuePair {
         self.retired >= request
     }
 
-    #[inline]
-    pub(super) fn send(&mut self, buffer: usize, len: usize, signal: bool) {
-        assert!(len <= self.buffer_len);
-        let local = self.place(self.send_offset(buffer));
+    /// Sends `len` bytes of the send area, after putting `header` first.
+    #[inline(always)]
+    pub(super) fn send(&mut self, start: usize, len: usize, header: [u8; 8], signal: bool) {
+        self.send_area()[start..start + len][..8].copy_from_slice(&header);
+        let local = self.place(self.send_start + start);
         // SAFETY: a SEND only reads, and reads our own buffer.
         unsafe { self.post(request(opcode::IBV_WR_SEND), local, len, signal) };
     }
@@ -283,7 +280,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// As [`transfer`](Self::transfer).
-    #[inline]
+    #[inline(always)]
     unsafe fn post(
         &mut self,
         mut request: sys::ibv_send_wr,
@@ -307,12 +304,12 @@ impl QueuePair {
         }
         // SAFETY: the queue pair is valid and has a free slot, and the caller vouches for the bytes.
         if unsafe { sys::ibv_post_send(self.qp, &raw mut request, &mut ptr::null_mut()) } != 0 {
-            self.fail(CloseReason::PeerLost("the RDMA device refused a request"));
+            self.lose("the RDMA device refused a request");
         }
     }
 
     /// Accounts for a completion. Returns the buffer and length if it is a packet's arrival.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion) -> Option<(usize, usize)> {
         if (completion.id ^ self.owner) >> OWNER_SHIFT != 0 {
             return None;
@@ -328,6 +325,12 @@ impl QueuePair {
             assert!(self.retired <= self.posted, "a request completed that was never posted");
         }
         None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn lose(&mut self, why: &'static str) {
+        self.fail(CloseReason::PeerLost(why));
     }
 
     /// Stops posting. The first reason stands.
@@ -358,6 +361,7 @@ fn request(opcode: opcode::Type) -> sys::ibv_send_wr {
     sys::ibv_send_wr { opcode, ..unsafe { mem::zeroed() } }
 }
 
+#[cold]
 fn explain(status: sys::ibv_wc_status::Type) -> CloseReason {
     use sys::ibv_wc_status as code;
     match status {

@@ -79,7 +79,7 @@ pub fn random() -> fastrand::Rng {
 
 /// Settings such as `"pool.size=1MiB timeouts.close=1s"`, on top of a small pool and slack deadlines.
 pub fn config(settings: &str) -> Config {
-    let base = "pool.size=8MiB pool.numa=off workers.idle=sleep timeouts.connect=60s \
+    let base = "pool.size=8MiB pool.numa=off workers.idle=sleep connection.ring=64KiB timeouts.connect=60s \
                 timeouts.accept=60s timeouts.close=60s timeouts.operation=80s";
     let pairs = base
         .split_whitespace()

@@ -41,8 +41,7 @@ pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
             against_best(Bound::AtLeast(1.0), "best peer", |_| true),
         ],
         Work::Stamped { .. } => {
-            let floor = scope.placement.map(|placement| summary.floors[placement]);
-            vec![check(Bound::AtMost(3.0), "32 B floor", floor)]
+            vec![check(Bound::AtMost(3.0), "32 B floor", summary.best(Floor, small))]
         }
         Work::Paced { .. } if scope.metric == Metric::P50 => Vec::new(),
         Work::Paced { .. } => vec![against(Bound::AtMost(1.0), Aeron)],

@@ -73,6 +73,7 @@ impl Work {
             (Group::RoundTrip, vec![Self::SMALL_ROUND_TRIP]),
             (Group::Rate, vec![Self::Stream]),
             (Group::Large, vec![Self::RoundTrip { size: LARGE }]),
+            (Group::Stamped, vec![Self::SMALL_ROUND_TRIP]),
             (Group::Stamped, [LARGE, LARGEST].map(|size| Self::Stamped { size }).into()),
             (Group::Tail, [SLOW_RATE, FAST_RATE].map(|rate| Self::Paced { rate }).into()),
             (Group::Idle, vec![Self::SMALL_ROUND_TRIP, Self::BesideIdle, Self::FirstMessage]),
