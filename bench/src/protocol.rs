@@ -5,6 +5,8 @@
 //! tally: the client sends the number of its last payload, and the server answers with the errors
 //! that it has found.
 
+use std::time::Duration;
+
 use sidelane::{Idle, Pages, WorkerReport};
 
 use crate::payload::Pattern;
@@ -12,6 +14,8 @@ use crate::{Mode, Op, Placement, Workload};
 
 const MAGIC: u8 = b'B';
 const VERSION: u8 = 2;
+/// Longer than a run waits for a silent server.
+const CALL_TIMEOUT: Duration = Duration::from_secs(3600);
 /// The most memory that the windows of a run may take on one side.
 pub(crate) const MAX_WINDOW_BYTES: usize = 4 << 30;
 
@@ -140,15 +144,28 @@ pub(crate) fn send_payload(
     pattern: Pattern,
     sequence: u64,
 ) -> sidelane::Result<()> {
-    endpoint.send_with(
-        conn,
-        pattern.size,
-        #[inline(always)]
-        move |bytes| {
-            pattern.fill(bytes, sequence);
-            bytes.len()
-        },
-    )
+    endpoint.send_with(conn, pattern.size, encoder(pattern, sequence))
+}
+
+#[inline(always)]
+pub(crate) fn call_payload(
+    endpoint: &mut sidelane::Endpoint,
+    conn: sidelane::ConnId,
+    pattern: Pattern,
+    sequence: u64,
+) -> sidelane::Result<()> {
+    endpoint
+        .call_with(conn, 0, pattern.size, encoder(pattern, sequence), CALL_TIMEOUT, sequence)
+        .map(drop)
+}
+
+#[inline(always)]
+pub(crate) fn encoder(pattern: Pattern, sequence: u64) -> impl FnOnce(&mut [u8]) -> usize {
+    #[inline(always)]
+    move |bytes| {
+        pattern.fill(bytes, sequence);
+        bytes.len()
+    }
 }
 
 #[cfg(test)]

@@ -1,12 +1,16 @@
 //! The passive side of every workload.
 
+use std::collections::VecDeque;
+
 use sidelane::{
     ConnId, Context, Error, Event, Handler, Hello, Message, PerConnection, RemoteWindow, Request,
-    Rights, Window, WorkerReport,
+    Responder, Rights, Window, WorkerReport,
 };
 
 use crate::payload::{Pattern, Target};
-use crate::protocol::{Purpose, Terms, encode_worker, read_tally, send_payload, write_payload};
+use crate::protocol::{
+    Purpose, Terms, encode_worker, encoder, read_tally, send_payload, write_payload,
+};
 use crate::{Mode, Op};
 
 /// A handler that serves any number of benchmark runs, at once or in turn.
@@ -26,6 +30,8 @@ struct Session {
     client_window: Option<RemoteWindow>,
     received: u64,
     answered: u64,
+    /// Calls that found the pool empty.
+    unanswered: VecDeque<Responder>,
     owes_tally: bool,
     errors: u64,
 }
@@ -60,6 +66,7 @@ impl Server {
             client_window: None,
             received: 0,
             answered: 0,
+            unanswered: VecDeque::new(),
             owes_tally: false,
             errors: 0,
         };
@@ -81,6 +88,22 @@ impl Server {
                 Ok(()) => session.answered += 1,
                 Err(_) => session.answer(cx),
             }
+        }
+    }
+
+    #[inline(always)]
+    fn on_call(&mut self, cx: &mut Context<'_>, responder: Responder, body: &Message<'_>) {
+        let Some(session) = self.sessions.get_mut(responder.conn()) else { return };
+        session.received += 1;
+        if !session.pattern.holds(body, session.received) {
+            session.note_error();
+        }
+        let (size, encode) = (session.pattern.size, encoder(session.pattern, session.received));
+        if session.unanswered.is_empty() && cx.respond_with(responder, size, encode).is_ok() {
+            session.answered += 1;
+        } else {
+            session.unanswered.push_back(responder);
+            session.answer(cx);
         }
     }
 
@@ -131,14 +154,14 @@ fn prepare(
     cx: &mut Context<'_>,
     terms: &Terms,
 ) -> sidelane::Result<(Option<Window>, Option<Target>)> {
-    if terms.mode == Mode::Latency
-        && matches!(terms.op, Op::Send | Op::Write)
+    let is_echoed = terms.mode == Mode::Latency && matches!(terms.op, Op::Send | Op::Write);
+    if (is_echoed || terms.op == Op::Call)
         && let Err(error @ Error::TooLarge { .. }) = cx.alloc(terms.size)
     {
         return Err(error);
     }
     Ok(match terms.op {
-        Op::Send => (None, None),
+        Op::Send | Op::Call => (None, None),
         Op::Atomic => (Some(Window::new(8, Rights::ATOMIC)?), None),
         Op::Write => {
             let target = Target::new(terms.pattern(), terms.slots)?;
@@ -161,6 +184,7 @@ impl Handler for Server {
     fn event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
         match event {
             Event::Message(message) => self.on_message(cx, &message),
+            Event::Call { responder, body, .. } => self.on_call(cx, responder, &body),
             other => self.other_event(cx, other),
         }
     }
@@ -226,6 +250,11 @@ impl Session {
                         sequence,
                         self.terms.notifies(self.terms.client_sleeps),
                     )?;
+                }
+                (Op::Call, ..) if !self.unanswered.is_empty() => {
+                    let encode = encoder(self.pattern, sequence);
+                    cx.respond_with(self.unanswered[0], self.pattern.size, encode)?;
+                    self.unanswered.pop_front();
                 }
                 // The slot has been checked, and may be written again.
                 (Op::Write, Mode::Stream, _) => cx.send(self.conn, &[])?,

@@ -10,6 +10,7 @@ use crate::schedule::check_rate;
 /// Unless told otherwise, one-sided operations keep about this much on its way.
 const BYTES_IN_FLIGHT: usize = 16 << 20;
 const OPERATIONS_IN_FLIGHT: usize = 32;
+const CALLS_IN_FLIGHT: usize = 1024;
 
 /// What is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,15 +33,21 @@ pub enum Op {
     Read,
     /// Fetch-and-add, alternating with compare-and-swap when verifying.
     Atomic,
+    /// A request and its response, of the same size.
+    Call,
 }
 
 impl Op {
     /// Every operation.
-    pub const ALL: [Self; 4] = [Self::Send, Self::Write, Self::Read, Self::Atomic];
+    pub const ALL: &[Self] = &[Self::Send, Self::Write, Self::Read, Self::Atomic, Self::Call];
 
     /// As it is typed on the command line.
     pub fn name(self) -> &'static str {
-        ["send", "write", "read", "atomic"][self as usize]
+        ["send", "write", "read", "atomic", "call"][self as usize]
+    }
+
+    fn is_one_sided(self) -> bool {
+        !matches!(self, Self::Send | Self::Call)
     }
 }
 
@@ -131,13 +138,13 @@ impl Workload {
                 return refuse("in-flight: nothing answers a stream of sends, so none is ever waited for; leave it out, or measure latency".to_owned());
             } else if !(1..=Self::MAX_IN_FLIGHT).contains(&in_flight) {
                 return refuse(format!("in-flight: choose from 1 to {}", Self::MAX_IN_FLIGHT));
-            } else if self.op != Op::Send && in_flight > operations * connections {
+            } else if self.op.is_one_sided() && in_flight > operations * connections {
                 return refuse(format!(
                     "in-flight: a connection has at most {operations} unfinished operations; raise connection.operations"
                 ));
             }
         }
-        if self.op != Op::Send && size * self.slots() * connections > MAX_WINDOW_BYTES {
+        if self.op.is_one_sided() && size * self.slots() * connections > MAX_WINDOW_BYTES {
             return refuse("the windows would take more than 4GiB; lower the size, the connections or the number in flight".to_owned());
         }
         Ok(())
@@ -153,11 +160,12 @@ impl Workload {
 
     /// How many may be unfinished at once, if the benchmark sets a limit of its own.
     pub(crate) fn most_in_flight(&self) -> Option<usize> {
-        let by_size = (BYTES_IN_FLIGHT / self.size.max(1))
-            .clamp(1, OPERATIONS_IN_FLIGHT * self.connections.max(1));
+        let on_each = if self.op == Op::Call { CALLS_IN_FLIGHT } else { OPERATIONS_IN_FLIGHT };
+        let by_size =
+            (BYTES_IN_FLIGHT / self.size.max(1)).clamp(1, on_each * self.connections.max(1));
         self.in_flight.or(match (self.mode, self.op, self.rate) {
             (Mode::Latency, _, None) => Some(1),
-            (_, Op::Send, _) | (_, Op::Read | Op::Atomic, Some(_)) => None,
+            (_, Op::Send, _) | (_, Op::Read | Op::Atomic | Op::Call, Some(_)) => None,
             _ => Some(by_size),
         })
     }

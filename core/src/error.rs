@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::Address;
+use crate::{Address, CallError, Ending};
 
 /// A result whose error is Sidelane's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -56,6 +56,18 @@ pub enum Error {
     /// The connection closed first. The operation may have taken effect, in whole or in part.
     #[error("the connection closed during the operation, whose outcome is unknown")]
     Interrupted,
+    /// The connection of a [handle](crate::handle) is over, or never opened.
+    #[error("{0}")]
+    Disconnected(Box<CloseReason>),
+    /// The subscription of a [handle](crate::handle) is over, or was refused.
+    #[error("{0}")]
+    Unsubscribed(Ending),
+    /// A call failed.
+    #[error("{0}")]
+    Call(Box<CallError>),
+    /// A [blocking wait](crate::handle::Blocking::wait) ran out of time.
+    #[error("the wait timed out")]
+    TimedOut,
     /// A limit on a count was reached.
     #[error("the limit of {limit} was reached; {remedy}")]
     Limit {
@@ -105,6 +117,12 @@ impl Error {
     }
 }
 
+impl From<CallError> for Error {
+    fn from(error: CallError) -> Self {
+        Self::Call(Box::new(error))
+    }
+}
+
 impl From<sidelane_mempool::Error> for Error {
     fn from(error: sidelane_mempool::Error) -> Self {
         match error {
@@ -127,13 +145,20 @@ impl From<sidelane_polling::Error> for Error {
 }
 
 /// An error, and the buffer that the call did not take.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[error("{error}")]
 pub struct Refused<B> {
     /// Why the call was refused.
     pub error: Error,
     /// The buffer, unchanged.
     pub buf: B,
+}
+
+impl<B> fmt::Debug for Refused<B> {
+    /// Without the buffer, which may be gigabytes.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Refused").field(&self.error).finish()
+    }
 }
 
 impl<B> From<Refused<B>> for Error {
@@ -204,5 +229,25 @@ impl CloseReason {
     /// Whether one side closed the connection on purpose and in order.
     pub fn is_graceful(&self) -> bool {
         matches!(self, Self::Local | Self::PeerClosed)
+    }
+
+    /// What it is counted under.
+    pub(crate) fn label(&self) -> &'static str {
+        match self {
+            Self::Local => "local",
+            Self::PeerClosed => "peer_closed",
+            Self::Aborted => "aborted",
+            Self::PeerLost(_) => "peer_lost",
+            Self::NoListener => "no_listener",
+            Self::NoSuchService => "no_such_service",
+            Self::Unreachable(_) => "unreachable",
+            Self::Rejected { .. } => "rejected",
+            Self::Unavailable(_) => "unavailable",
+            Self::Refused(_) => "refused",
+            Self::Redirected { .. } => "redirected",
+            Self::TimedOut(_) => "timed_out",
+            Self::Protocol(_) => "protocol",
+            Self::Failed(_) => "failed",
+        }
     }
 }

@@ -2,7 +2,9 @@
 //! within one. The address picks the transport: `rdma://10.0.0.7:7471` or `shm://orders`.
 //!
 //! An [`Endpoint`] owns a pool and its connections, and is polled from your own loop. A
-//! [`Runtime`] runs one endpoint and your [`Handler`] on each core that a [`Config`] names.
+//! [`Runtime`] runs one endpoint and your [`Handler`] on each core that a [`Config`] names. A
+//! [`handle`] serves tasks and plain threads, [`stats`] has the counters, and [`testing`] runs
+//! handlers with a clock by hand.
 //!
 //! ```
 //! use sidelane::{Config, Endpoint, Event};
@@ -39,9 +41,13 @@ mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+pub mod handle;
 #[cfg(doctest)]
 mod misuse;
 mod runtime;
+pub mod stats;
+pub mod testing;
+mod timers;
 mod transport;
 mod window;
 
@@ -51,12 +57,15 @@ pub use connect::{
     Transport,
 };
 pub use endpoint::{
-    ConnId, Endpoint, Event, KeptMessage, Message, Outcome, Payload, PerConnection,
+    CallError, CallId, Cause, ConnId, Ending, Endpoint, Event, KeptMessage, Lag, Message, Outcome,
+    Payload, PerConnection, Responder, Subscriber, SubscriptionId, TopicId, TopicOptions,
 };
 pub use error::{CloseReason, Error, Refused, Result};
-pub use runtime::{Context, Handler, Runtime, TimerId, WorkerReport};
+pub use runtime::{Context, Handler, Runtime, WorkerReport};
 pub use sidelane_mempool::{self as mempool, Backing, Buf, Pages, Policy, SharedBuf};
 pub use sidelane_polling::{self as polling, Clock, Idle, Mailbox, Stopper};
+pub use timers::TimerId;
+pub use transport::Piece;
 pub use window::{RemoteWindow, Rights, Window};
 
 /// The manual's examples, compiled and run with the doc tests.
@@ -65,4 +74,9 @@ pub use window::{RemoteWindow, Rights, Window};
 #[doc = include_str!("../../docs/guide.md")]
 #[doc = include_str!("../../docs/connecting.md")]
 #[doc = include_str!("../../docs/trust.md")]
+#[doc = include_str!("../../docs/gateway.md")]
+#[doc = include_str!("../../docs/key-value-store.md")]
+#[doc = include_str!("../../docs/tensors.md")]
+#[doc = include_str!("../../docs/counters.md")]
+#[cfg_attr(feature = "tokio", doc = include_str!("../../docs/tokio.md"))]
 mod manual {}

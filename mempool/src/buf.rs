@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 use std::{fmt, slice};
 
+use crate::allocator::GRANULE;
 use crate::pool::Shared;
 
 /// An owned, writable buffer. Dropping it, on any thread, returns it to its pool.
@@ -22,6 +23,7 @@ pub struct SharedBuf {
     start: *mut u8,
     len: usize,
     block: u32,
+    granules: u32,
 }
 
 // SAFETY: the handle keeps the pool mapped, and the count of sharers is atomic.
@@ -33,12 +35,17 @@ impl Buf {
     /// `block` must be freshly allocated, and cover `len` bytes at `offset`.
     pub(crate) fn new(pool: Arc<Shared>, block: u32, offset: usize, len: usize) -> Self {
         let start = pool.region.mapping().as_ptr().wrapping_add(offset);
-        Self(SharedBuf { pool, start, len, block })
+        Self(SharedBuf { pool, start, len, block, granules: len.div_ceil(GRANULE).max(1) as u32 })
     }
 
     #[inline]
     pub(crate) fn block(&self) -> u32 {
         self.0.block
+    }
+
+    #[inline]
+    pub(crate) fn granules(&self) -> u32 {
+        self.0.granules
     }
 
     /// The same block afresh. It must cover `len` bytes at `offset`.
@@ -112,7 +119,7 @@ impl Drop for SharedBuf {
             fence(Ordering::Acquire);
             sharers.store(1, Ordering::Relaxed);
         }
-        self.pool.give_back(self.block);
+        self.pool.give_back(self.block, self.granules);
     }
 }
 

@@ -18,9 +18,11 @@ mod mapping;
 mod numa;
 mod pool;
 mod region;
+mod usage;
 
 pub use buf::{Buf, SharedBuf};
 pub use error::Error;
 pub use mapping::{Access, Mapping};
 pub use pool::{Pool, PoolMemory};
 pub use region::{Backing, Pages, Policy, Region, RegionOptions};
+pub use usage::Usage;

@@ -1,9 +1,11 @@
-//! A mapped memfd whose bytes another process or a card may change at any time.
+//! Memory whose bytes another process or a card may change at any time.
 //!
-//! Invariant: `start..start + len` stays mapped, and backed by a file that cannot shrink, until
-//! the `Mapping` drops. No reference to plain bytes leaves this module.
+//! Invariant: `start..start + len` stays valid until the `Mapping` drops. It is either mapped from a
+//! file that cannot shrink, or lent by an owner that is not touched meanwhile. No reference to
+//! plain bytes leaves this module.
 #![allow(unsafe_code)]
 
+use std::any::{Any, TypeId};
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
@@ -30,16 +32,35 @@ pub enum Access {
     ReadWrite,
 }
 
-/// Shared memory in this address space, reached by copies and atomics only.
+/// Memory in this address space, reached by copies and atomics only.
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
     access: Access,
-    /// Covers the mapping, and unmaps it on drop.
-    _span: MmapRaw,
+    /// Covers a mapped file, and unmaps it on drop.
+    _span: Option<MmapRaw>,
+    lender: Option<Lender>,
+}
+
+/// A box, as a pointer, because moving a box would end the loan of its bytes.
+struct Lender(NonNull<dyn Any + Send>, TypeId);
+
+impl Lender {
+    fn into_box(self) -> Box<dyn Any + Send> {
+        // SAFETY: it came from a box, and `Drop` will not free it too.
+        unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0.as_ptr()) }
+    }
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and its bytes are no longer lent.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
 }
 
 // SAFETY: the mapping belongs to no thread, and every safe access tolerates concurrent ones.
+// A lender is `Send`, and is reached only by value.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
@@ -67,6 +88,31 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Takes over the bytes of a `Vec<u8>`, a mapped file or the like.
+    pub fn adopt<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
+        let mut owner = NonNull::from(Box::leak(Box::new(owner)));
+        let lender = Some(Lender(owner, TypeId::of::<T>()));
+        // SAFETY: it is a live box, which stays where it is and untouched while the bytes are lent.
+        let bytes = NonNull::from(unsafe { owner.as_mut() }.as_mut());
+        Self {
+            start: bytes.cast(),
+            len: bytes.len(),
+            access: Access::ReadWrite,
+            _span: None,
+            lender,
+        }
+    }
+
+    /// Whether it was [adopted](Self::adopt) from a `T`.
+    pub fn is_from<T: 'static>(&self) -> bool {
+        self.lender.as_ref().is_some_and(|lender| lender.1 == TypeId::of::<T>())
+    }
+
+    /// What it was [adopted](Self::adopt) from, if that was a `T`.
+    pub fn into_owner<T: 'static>(self) -> Option<T> {
+        self.lender?.into_box().downcast().ok().map(|owner| *owner)
+    }
+
     /// `file` must be `len` bytes long and sealed against shrinking.
     pub(crate) fn new(file: BorrowedFd<'_>, len: usize, access: Access) -> io::Result<Self> {
         let hugetlb = rustix::fs::fstatfs(file)?.f_type == libc::HUGETLBFS_MAGIC;
@@ -82,7 +128,7 @@ impl Mapping {
         let base = span.as_mut_ptr();
         let skip = if align { base.addr().wrapping_neg() % HUGE_PAGE } else { 0 };
         let start = NonNull::new(base.wrapping_add(skip)).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let mapping = Self { start, len, access, _span: span };
+        let mapping = Self { start, len, access, _span: Some(span), lender: None };
         if align {
             mapping.overlay(file)?;
         }
@@ -135,7 +181,7 @@ impl Mapping {
         }
     }
 
-    /// The first byte, aligned to a page.
+    /// The first byte, which is aligned to a page unless the memory was adopted.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
@@ -161,7 +207,7 @@ impl Mapping {
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let from = self.locate(offset, into.len());
-        if into.len() == 8 && offset.is_multiple_of(8) {
+        if into.len() == 8 && from.addr().is_multiple_of(8) {
             // SAFETY: in bounds and aligned. A relaxed load is valid on read-only memory too.
             let word = unsafe { AtomicU64::from_ptr(from.cast()) }.load(Ordering::Relaxed);
             into.copy_from_slice(&word.to_ne_bytes());
@@ -180,14 +226,30 @@ impl Mapping {
     #[inline]
     pub fn write(&self, offset: usize, from: &[u8]) {
         assert_eq!(self.access, Access::ReadWrite);
+        let to = self.locate(offset, from.len());
         fence(Ordering::Release);
         match <[u8; 8]>::try_from(from) {
-            Ok(word) if offset.is_multiple_of(8) => {
+            Ok(word) if to.addr().is_multiple_of(8) => {
                 self.atomic(offset).store(u64::from_ne_bytes(word), Ordering::Relaxed);
             }
             // SAFETY: the target is in bounds and writable, and no slice of it exists.
-            _ => unsafe { racy_copy(self.locate(offset, from.len()), from.as_ptr(), from.len()) },
+            _ => unsafe { racy_copy(to, from.as_ptr(), from.len()) },
         }
+    }
+
+    /// Copies `len` bytes in from another mapping, or from elsewhere in this one.
+    ///
+    /// # Panics
+    ///
+    /// If a range is out of bounds, or this mapping is read-only.
+    #[inline]
+    pub fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, len: usize) {
+        assert_eq!(self.access, Access::ReadWrite);
+        let (to, from) = (self.locate(offset, len), source.locate(source_offset, len));
+        fence(Ordering::Release);
+        // SAFETY: both are in bounds, the target is writable, and no slice of either exists.
+        unsafe { racy_copy(to, from, len) };
+        fence(Ordering::Acquire);
     }
 
     /// The word at `offset`.
@@ -197,9 +259,10 @@ impl Mapping {
     /// If it is out of bounds or not aligned to 8 bytes, or the mapping is read-only.
     #[inline]
     pub fn atomic(&self, offset: usize) -> &AtomicU64 {
-        assert!(self.access == Access::ReadWrite && offset.is_multiple_of(8));
+        let word = self.locate(offset, 8);
+        assert!(self.access == Access::ReadWrite && word.addr().is_multiple_of(8));
         // SAFETY: in bounds, aligned, writable, and mapped for as long as `self` is borrowed.
-        unsafe { AtomicU64::from_ptr(self.locate(offset, 8).cast()) }
+        unsafe { AtomicU64::from_ptr(word.cast()) }
     }
 
     #[inline]
@@ -220,11 +283,11 @@ impl fmt::Debug for Mapping {
 ///
 /// # Safety
 ///
-/// Both ranges must be valid and must not overlap.
+/// Both ranges must be valid.
 #[inline]
 unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
     type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-    static COPY: Copy = libc::memcpy;
+    static COPY: Copy = libc::memmove;
     // SAFETY: the static is readable, and the caller vouches for the ranges.
     unsafe { std::ptr::read_volatile(&raw const COPY)(to.cast(), from.cast(), len) };
 }

@@ -9,7 +9,7 @@ use std::task::Waker;
 use crossbeam_queue::ArrayQueue;
 
 use crate::allocator::{Allocator, GRANULE};
-use crate::{Backing, Buf, Error, Region, RegionOptions, SharedBuf};
+use crate::{Backing, Buf, Error, Region, RegionOptions, SharedBuf, Usage};
 
 /// Returned buffers taken in by one allocation that succeeds, which bounds its time.
 const RETURNS_PER_ALLOCATION: usize = 4;
@@ -22,12 +22,14 @@ pub(crate) struct Shared {
     /// For each block, how many handles to it exist once it is frozen.
     pub(crate) sharers: Box<[AtomicU32]>,
     returned: ArrayQueue<u32>,
+    usage: Usage,
     awaited: AtomicBool,
     waker: Option<Waker>,
 }
 
 impl Shared {
-    pub(crate) fn give_back(&self, block: u32) {
+    pub(crate) fn give_back(&self, block: u32, granules: u32) {
+        self.usage.note_dropped(granules);
         let pushed = self.returned.push(block);
         debug_assert!(pushed.is_ok(), "the queue has room for every buffer");
         self.wake_if_awaited();
@@ -81,6 +83,7 @@ impl Pool {
             region,
             sharers: (0..allocator.block_count()).map(|_| AtomicU32::new(1)).collect(),
             returned: ArrayQueue::new(buffers),
+            usage: Usage::default(),
             awaited: AtomicBool::new(false),
             waker,
         });
@@ -92,7 +95,7 @@ impl Pool {
     /// whatever was last written there.
     #[inline]
     pub fn alloc(&mut self, len: usize) -> Option<Buf> {
-        if let Some(buf) = self.recycled.pop()
+        if let Some(buf) = self.reuse()
             && let Some(offset) = self.allocator.offset_if_sized_for(buf.block(), len)
         {
             return Some(buf.covering(offset, len));
@@ -100,19 +103,30 @@ impl Pool {
         self.cut(len)
     }
 
+    #[inline]
+    fn reuse(&mut self) -> Option<Buf> {
+        self.recycled.pop().inspect(|buf| self.shared.usage.note_taken(buf.granules()))
+    }
+
     /// Drops a buffer. If the next allocation is as long, it gets the same memory with no search
     /// and no atomic operation.
     #[inline]
     pub fn recycle(&mut self, buf: SharedBuf) {
-        if !self.starved && self.recycled.len() < RECYCLED {
-            self.recycled.extend(buf.thaw(&self.shared));
+        if !self.starved
+            && self.recycled.len() < RECYCLED
+            && let Some(buf) = buf.thaw(&self.shared)
+        {
+            self.shared.usage.note_recycled(buf.granules());
+            self.recycled.push(buf);
         }
     }
 
     fn cut(&mut self, len: usize) -> Option<Buf> {
         self.collect(RETURNS_PER_ALLOCATION);
         let (block, offset) = self.allocator.allocate(len).or_else(|| self.last_try(len))?;
-        Some(Buf::new(self.shared.clone(), block, offset, len))
+        let buf = Buf::new(self.shared.clone(), block, offset, len);
+        self.shared.usage.note_taken(buf.granules());
+        Some(buf)
     }
 
     #[cold]
@@ -131,7 +145,7 @@ impl Pool {
     }
 
     fn collect_all(&mut self) {
-        self.recycled.clear();
+        while self.reuse().is_some() {}
         self.collect(usize::MAX);
     }
 
@@ -160,7 +174,14 @@ impl Pool {
         self.allocator.free_bytes()
     }
 
+    /// How much is in buffers, for any thread to read.
+    #[inline]
+    pub fn usage(&self) -> &Usage {
+        &self.shared.usage
+    }
+
     /// The size in bytes.
+    #[inline]
     pub fn size(&self) -> usize {
         self.shared.region.mapping().size()
     }
@@ -181,6 +202,12 @@ impl Pool {
     /// A handle for registering the memory with a device or passing it to a peer.
     pub fn memory(&self) -> PoolMemory {
         PoolMemory(self.shared.clone())
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.collect_all();
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod affinity;
 mod clock;
+mod cycles;
 mod doorbell;
 mod error;
 mod idle;
@@ -15,6 +16,7 @@ pub use affinity::{
     parse_core_list,
 };
 pub use clock::Clock;
+pub use cycles::cycles;
 pub use doorbell::Doorbell;
 pub use error::Error;
 pub use idle::{Idle, Idler};

@@ -52,6 +52,18 @@ pub struct Seat {
     pub stopper: Stopper,
 }
 
+impl Seat {
+    /// Seats for workers that the caller runs itself, with no threads and no pinning.
+    ///
+    /// # Errors
+    ///
+    /// When descriptors have run out.
+    pub fn unpinned(workers: usize) -> Result<Vec<Self>, Error> {
+        let stopper = Stopper::new(workers)?;
+        Ok((0..workers).map(|index| stopper.seat(index, None)).collect())
+    }
+}
+
 /// What a worker does.
 pub trait Work {
     /// Does a bounded amount of work, and says how much.
@@ -76,6 +88,16 @@ struct Stop {
 }
 
 impl Stopper {
+    fn new(workers: usize) -> Result<Self, Error> {
+        let doorbells = (0..workers).map(|_| Doorbell::new()).collect::<Result<_, _>>();
+        let doorbells = doorbells.map_err(Error::Os)?;
+        Ok(Self(Arc::new(Stop { requested: AtomicBool::new(false), doorbells })))
+    }
+
+    fn seat(&self, index: usize, core: Option<usize>) -> Seat {
+        Seat { index, core, doorbell: self.0.doorbells[index].clone(), stopper: self.clone() }
+    }
+
     /// Makes each worker stop after its current turn.
     pub fn stop(&self) {
         self.0.requested.store(true, Ordering::Release);
@@ -121,10 +143,7 @@ impl Workers {
         T: Send + 'static,
         E: From<Error> + Send + 'static,
     {
-        let doorbells = plans.iter().map(|_| Doorbell::new()).collect::<Result<_, _>>();
-        let stop =
-            Stop { requested: AtomicBool::new(false), doorbells: doorbells.map_err(Error::Os)? };
-        let mut workers = Self { threads: Vec::new(), stopper: Stopper(Arc::new(stop)) };
+        let mut workers = Self { threads: Vec::new(), stopper: Stopper::new(plans.len())? };
         let build = Arc::new(build);
         let mut answers = Vec::new();
         // Declared after `workers`, so that it opens before an early return joins them.
@@ -205,8 +224,7 @@ fn take_seat(
         None => None,
     };
     let core = pin.as_ref().and(plan.core).map(|(core, _)| core);
-    let doorbell = stopper.0.doorbells[index].clone();
-    Ok((Seat { index, core, doorbell, stopper: stopper.clone() }, pin))
+    Ok((stopper.seat(index, core), pin))
 }
 
 fn run(mut work: impl Work, plan: &WorkerPlan, shares_core: bool, stopper: &Stopper) {

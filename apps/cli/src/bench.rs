@@ -98,7 +98,7 @@ impl Options {
 }
 
 pub fn run(options: &Options, mode: Mode, default_size: usize) -> Result<(), Failure> {
-    let config = options.worker.load()?;
+    let config = options.worker.source.load()?;
     let workloads = options.workloads(mode, default_size)?;
     if options.connect.is_some() && options.cores.as_ref().is_some_and(|cores| cores.0.len() > 1) {
         log(

@@ -25,11 +25,14 @@ pub fn choose(
     options: &WorkerOptions,
     config: &Config,
 ) -> Result<[usize; 2], Failure> {
-    let (named, place) = match (cores, &options.config) {
+    let (named, place) = match (cores, &options.source.config) {
         (Some(Cores(cores)), _) => (&cores[..], "--cores".to_owned()),
         (None, path) => (
             config.cores(),
-            format!("{}: workers.cores", path.clone().unwrap_or_default().display()),
+            format!(
+                "{}: workers.cores",
+                path.clone().unwrap_or("SIDELANE_WORKERS_CORES".into()).display()
+            ),
         ),
     };
     let allowed = allowed_cores();

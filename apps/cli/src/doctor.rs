@@ -1,12 +1,10 @@
 //! `sidelane doctor`.
 
-use std::path::PathBuf;
-
 use clap::Args;
 use serde_json::{Value, json};
-use sidelane::Config;
 use sidelane::doctor::{Finding, Severity, examine};
 
+use crate::ConfigSource;
 use crate::failure::{Failure, print};
 
 /// The version of the JSON form.
@@ -14,16 +12,15 @@ const FORMAT: u32 = 1;
 
 #[derive(Args)]
 pub struct Options {
-    /// The TOML configuration to check [default: an empty one]
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    source: ConfigSource,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(options: &Options) -> Result<(), Failure> {
-    let config = options.config.as_ref().map_or_else(|| Ok(Config::default()), Config::load)?;
+    let config = options.source.load()?;
     let findings = examine(&config);
     let fatal = findings.iter().find(|finding| finding.severity == Severity::Error);
     if options.json {

@@ -3,9 +3,11 @@
 mod bench;
 mod cores;
 mod doctor;
+mod examples;
 mod failure;
 mod report;
 mod serve;
+mod stat;
 mod sweep;
 mod values;
 mod watch;
@@ -13,15 +15,15 @@ mod watch;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use failure::Failure;
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use failure::{Failure, print};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sidelane::{Config, ConfigBuilder, Idle};
 use sidelane_bench::Mode;
 
 /// Kernel-bypass, zero-copy messaging over RDMA and shared memory.
 #[derive(Parser)]
-#[command(name = "sidelane", version)]
+#[command(name = "sidelane", version, after_help = examples::ALL)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -30,23 +32,39 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Measure latency, message rate or bandwidth
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples::BENCH)]
     Bench(Bench),
     /// Check a configuration against this host, and print the effective settings
+    #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Options),
+    /// Show the workers and connections of a live process
+    #[command(after_help = examples::STAT)]
+    Stat(stat::Options),
+    /// Print a shell's completion script
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions {
+        /// The shell
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Subcommand)]
 enum Bench {
     /// Serve any number of runs until stopped
+    #[command(after_help = examples::SERVE)]
     Serve(serve::Options),
     /// Time round trips
+    #[command(after_help = examples::LATENCY)]
     Latency(bench::Options),
     /// Stream small payloads one way
+    #[command(after_help = examples::RATE)]
     Rate(bench::Options),
     /// Stream large payloads one way
+    #[command(after_help = examples::BANDWIDTH)]
     Bandwidth(bench::Options),
     /// Overlay kept results in one table and one page
+    #[command(after_help = examples::REPORT)]
     Report(report::Options),
 }
 
@@ -56,9 +74,26 @@ struct WorkerOptions {
     /// What a worker does with no work [default: the configuration's, else spin]
     #[arg(long, value_enum, ignore_case = true)]
     idle: Option<IdleMode>,
-    /// A TOML configuration file
+    #[command(flatten)]
+    source: ConfigSource,
+}
+
+/// Where the settings are. `SIDELANE_*` variables override them.
+#[derive(Args)]
+struct ConfigSource {
+    /// A TOML configuration file [default: an empty one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The table of that file that has the settings [default: its top]
+    #[arg(long, value_name = "NAME", requires = "config")]
+    table: Option<String>,
+}
+
+impl ConfigSource {
+    fn load(&self) -> sidelane::Result<Config> {
+        let table = self.table.as_deref().unwrap_or_default();
+        self.config.as_ref().map_or_else(Config::from_env, |path| Config::load_table(path, table))
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -69,10 +104,6 @@ enum IdleMode {
 }
 
 impl WorkerOptions {
-    fn load(&self) -> sidelane::Result<Config> {
-        self.config.as_ref().map_or_else(|| Ok(Config::default()), Config::load)
-    }
-
     /// The configuration with these options on top, and with one worker if a core is given.
     fn apply(&self, config: &Config, core: Option<usize>) -> ConfigBuilder {
         let builder = core
@@ -101,6 +132,12 @@ fn run() -> Result<(), Failure> {
     }
     match command {
         Command::Doctor(options) => doctor::run(&options),
+        Command::Stat(options) => stat::run(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sidelane", &mut script);
+            print(String::from_utf8_lossy(&script))
+        }
         Command::Bench(Bench::Serve(options)) => serve::run(&options),
         Command::Bench(Bench::Report(options)) => report::run(&options),
         Command::Bench(Bench::Latency(options)) => bench::run(&options, Mode::Latency, 32),

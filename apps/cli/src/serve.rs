@@ -31,7 +31,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<(), Failure> {
-    let config = options.worker.apply(&options.worker.load()?, options.core).build()?;
+    let config = options.worker.apply(&options.worker.source.load()?, options.core).build()?;
     let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(Failure::signals)?;
     let runtime = Runtime::start(&config, Server::new)
         .map_err(|error| name_option(error, options.core.map(|_| "--core")))?;
@@ -90,9 +90,10 @@ impl ChildServer {
         if let Some(idle) = worker.idle.and_then(|idle| idle.to_possible_value()) {
             command.args(["--idle", idle.get_name()]);
         }
-        if let Some(path) = &worker.config {
+        if let Some(path) = &worker.source.config {
             command.arg("--config").arg(path);
         }
+        command.args(worker.source.table.iter().map(|table| format!("--table={table}")));
         let mut server = Self {
             child: command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().map_err(fail)?,
             address,

@@ -38,8 +38,9 @@ fn parse_rate(text: &str) -> Result<f64, String> {
 }
 
 pub fn op_parser() -> impl TypedValueParser<Value = Op> {
-    let named = |name: String| Op::ALL.into_iter().find(|op| op.name() == name).ok_or("unknown");
-    PossibleValuesParser::new(Op::ALL.map(Op::name)).try_map(named)
+    let named =
+        |name: String| Op::ALL.iter().copied().find(|op| op.name() == name).ok_or("unknown");
+    PossibleValuesParser::new(Op::ALL.iter().map(|op| op.name())).try_map(named)
 }
 
 pub fn parse_number(text: &str) -> Result<u64, &'static str> {

@@ -38,6 +38,11 @@ pub(super) trait Driver {
         }
     }
 
+    #[inline(always)]
+    fn on_response(&mut self, cx: &mut Context<'_>, lanes: &mut Lanes, message: &Message<'_>) {
+        self.on_message(cx, lanes, message);
+    }
+
     /// Begins no more operations.
     fn cut_short(&mut self, lanes: &Lanes);
 

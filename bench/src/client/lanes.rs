@@ -7,7 +7,7 @@
 use sidelane::{ConnId, Context, Error, Message, Outcome, PerConnection, RemoteWindow};
 
 use crate::payload::{Pattern, Target};
-use crate::protocol::{Terms, send_payload, write_payload};
+use crate::protocol::{Terms, call_payload, send_payload, write_payload};
 use crate::{Mode, Op, Workload};
 
 pub(super) struct Lane {
@@ -108,6 +108,7 @@ impl Lanes {
         let lane = &self.all[place];
         let outcome = match self.terms.op {
             Op::Send => send_payload(cx, lane.conn, self.pattern, lane.issued + 1),
+            Op::Call => call_payload(cx, lane.conn, self.pattern, lane.issued + 1),
             _ => self.issue_one_sided(cx, lane),
         };
         match outcome {
@@ -159,12 +160,12 @@ impl Lanes {
         })
     }
 
-    /// Takes the answer to a send, or to a verified write of a stream.
+    /// Takes the answer to a send, a call or a verified write of a stream.
     #[inline(always)]
     pub(super) fn take_message(&mut self, message: &Message<'_>) -> Option<u64> {
         let place = *self.places.get(message.conn())?;
         let sequence = self.all[place].completed + 1;
-        self.complete(place, self.terms.op != Op::Send || self.pattern.holds(message, sequence))
+        self.complete(place, self.terms.op == Op::Write || self.pattern.holds(message, sequence))
     }
 
     pub(super) fn take_outcome(

@@ -250,6 +250,9 @@ impl<D: Driver> Handler<CutShort> for Client<D> {
                 [] => self.driver.on_message(cx, &mut self.lanes, &message),
                 tally => self.on_tally(message.conn(), read_tally(tally)),
             },
+            Event::Response { result: Ok(message), .. } => {
+                self.driver.on_response(cx, &mut self.lanes, &message);
+            }
             other => self.other_event(cx, other),
         }
     }

@@ -6,7 +6,7 @@ use sidelane::{Context, Message};
 
 use super::driver::{Driver, Spell, Stint};
 use super::lanes::Lanes;
-use crate::protocol::send_payload;
+use crate::protocol::{call_payload, send_payload};
 
 pub(super) struct PingPong {
     stint: Stint,
@@ -16,6 +16,36 @@ pub(super) struct PingPong {
 impl PingPong {
     pub(super) fn new(stint: Stint) -> Self {
         Self { stint, answered_at: 0 }
+    }
+
+    /// Checks the answer to a send or a call, and begins the next.
+    #[inline(always)]
+    fn go_on<const IS_CALL: bool>(
+        &mut self,
+        cx: &mut Context<'_>,
+        lanes: &mut Lanes,
+        message: &Message<'_>,
+    ) {
+        let (pattern, Some(lane)) = (lanes.pattern, lanes.all.first_mut()) else { return };
+        let mut issued = lane.issued;
+        lane.completed = issued;
+        if !pattern.holds(message, issued) {
+            lanes.errors += 1;
+        }
+        if issued < self.stint.limit {
+            let sent = match IS_CALL {
+                true => call_payload(cx, lane.conn, pattern, issued + 1),
+                false => send_payload(cx, lane.conn, pattern, issued + 1),
+            };
+            match sent {
+                Ok(()) => {
+                    issued += 1;
+                    lane.issued = issued;
+                }
+                Err(error) => lanes.refused(cx, error),
+            }
+        }
+        self.time_round_trip(issued);
     }
 
     /// Called while the next message is on its way, which keeps the clock off the path.
@@ -52,25 +82,14 @@ impl Driver for PingPong {
         self.time_round_trip(lanes.all[0].issued);
     }
 
-    /// Only a send is answered by a message, and only the one lane carries any.
     #[inline(always)]
     fn on_message(&mut self, cx: &mut Context<'_>, lanes: &mut Lanes, message: &Message<'_>) {
-        let (pattern, Some(lane)) = (lanes.pattern, lanes.all.first_mut()) else { return };
-        let mut issued = lane.issued;
-        lane.completed = issued;
-        if !pattern.holds(message, issued) {
-            lanes.errors += 1;
-        }
-        if issued < self.stint.limit {
-            match send_payload(cx, lane.conn, pattern, issued + 1) {
-                Ok(()) => {
-                    issued += 1;
-                    lane.issued = issued;
-                }
-                Err(error) => lanes.refused(cx, error),
-            }
-        }
-        self.time_round_trip(issued);
+        self.go_on::<false>(cx, lanes, message);
+    }
+
+    #[inline(always)]
+    fn on_response(&mut self, cx: &mut Context<'_>, lanes: &mut Lanes, message: &Message<'_>) {
+        self.go_on::<true>(cx, lanes, message);
     }
 
     fn cut_short(&mut self, lanes: &Lanes) {

@@ -38,8 +38,9 @@ pub(super) fn read(path: &Path) -> Result<String> {
     Ok(text)
 }
 
-/// `source` is what stands before a line number in messages.
-pub(super) fn parse(text: &str, source: &str) -> Result<ConfigBuilder> {
+/// `source` is what stands before a line number in messages. The settings are in the table at
+/// `path`, or at the top if that is empty.
+pub(super) fn parse(text: &str, source: &str, path: &str) -> Result<ConfigBuilder> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let text = text.replace('\u{a0}', " ");
     let line_starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1));
@@ -54,7 +55,16 @@ pub(super) fn parse(text: &str, source: &str) -> Result<ConfigBuilder> {
         let cause = error.message().replace('\n', ", ");
         Error::Invalid(format!("{source}{line}: not valid TOML: {cause}; {remedy}"))
     })?;
-    reader.table("", table.get_ref())?;
+    let mut table = table.get_ref();
+    for name in path.split('.').filter(|name| !name.is_empty()) {
+        let found = table.get(name).and_then(|value| value.get_ref().as_table());
+        table = found.ok_or_else(|| {
+            Error::Invalid(format!(
+                "{source} there is no table [{path}]; add it, even if it is empty"
+            ))
+        })?;
+    }
+    reader.table("", table)?;
     Ok(reader.builder)
 }
 
@@ -105,7 +115,7 @@ impl Reader<'_> {
     }
 }
 
-fn is_table(key: &str) -> bool {
+pub(super) fn is_table(key: &str) -> bool {
     let prefix = format!("{key}.");
     prefix == named::PREFIX || Settings::KEYS.iter().any(|known| known.starts_with(&prefix))
 }

@@ -1,5 +1,7 @@
 //! The configuration: one TOML file, or a builder with the same settings.
 
+mod embedded;
+mod environment;
 mod file;
 mod named;
 mod settings;
@@ -43,14 +45,33 @@ impl Config {
         ConfigBuilder::default()
     }
 
-    /// Reads a TOML file.
+    /// Reads a TOML file, and lets [variables](ConfigBuilder::env) override it.
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`], with the line, the cause and the remedy.
+    /// [`Error::Invalid`], with the line or the variable, the cause and the remedy.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_table(path, "")
+    }
+
+    /// As [`load`](Self::load), from one table of the service's own file, such as `sidelane` or
+    /// `net.sidelane`. The rest of the file is left alone.
+    ///
+    /// # Errors
+    ///
+    /// As [`load`](Self::load), and if the file has no such table.
+    pub fn load_table(path: impl AsRef<Path>, table: &str) -> Result<Self> {
         let path = path.as_ref();
-        file::parse(&file::read(path)?, &format!("{}:", path.display()))?.build()
+        file::parse(&file::read(path)?, &format!("{}:", path.display()), table)?.env().build()
+    }
+
+    /// The defaults, overridden by [variables](ConfigBuilder::env).
+    ///
+    /// # Errors
+    ///
+    /// As [`load`](Self::load).
+    pub fn from_env() -> Result<Self> {
+        Self::builder().env().build()
     }
 
     /// A builder that starts from these settings.
@@ -102,7 +123,7 @@ impl FromStr for Config {
     type Err = Error;
 
     fn from_str(toml: &str) -> Result<Self> {
-        file::parse(toml, "line ")?.build()
+        file::parse(toml, "line ", "")?.build()
     }
 }
 

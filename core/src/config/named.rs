@@ -6,7 +6,7 @@ use super::value::{Count, Idling, Insistence, Kind, Read, Size, Value};
 use crate::{Idle, Policy};
 
 pub(super) const PREFIX: &str = "workers.named.";
-const KEYS: [&str; 5] = ["core", "idle", "pool.size", "pool.hugepages", "pool.numa"];
+pub(super) const KEYS: [&str; 5] = ["core", "idle", "pool.size", "pool.hugepages", "pool.numa"];
 
 /// A worker that differs from the rest. What it does not set, it takes from the configuration.
 #[derive(Clone, Debug, Default, PartialEq)]

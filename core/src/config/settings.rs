@@ -107,6 +107,8 @@ settings! {
     "connection.credits" credits(usize): usize as Count = 8, 1..=255;
     /// The one-sided operations that a connection can have unfinished.
     "connection.operations" operations(usize): usize as Count = 32, 1..=4096;
+    /// The calls that can wait for their responses on one connection.
+    "connection.calls" calls(usize): usize as Count = 4096, 1..=1 << 20;
     /// The bytes of the pool that one connection can tie up before it has to wait. By default, a
     /// quarter of the pool.
     "connection.loan_bytes" loan_bytes(usize): Option<usize> as Size = None, 0..=Pool::MAX_SIZE;
@@ -147,6 +149,9 @@ settings! {
     "shm.allow_users" allow_users(&[u32]): Vec<u32> as Users = Vec::new();
     /// Groups whose members this side will connect with over shared memory.
     "shm.allow_groups" allow_groups(&[u32]): Vec<u32> as Groups = Vec::new();
+
+    /// Whether `sidelane stat` can see the endpoint.
+    "stats.serve" serves_stats(bool): bool as Flag = true;
 }
 
 impl Settings {

@@ -91,3 +91,69 @@ fn a_mistake_gets_one_line_with_the_place_the_cause_and_the_remedy() {
         assert!(message.contains(expected) && !message.contains('\n'), "{text:?} gave {message:?}");
     }
 }
+
+#[test]
+fn settings_can_sit_in_a_table_of_the_services_own_file() {
+    let own = format!("port = 80\n[pool]\nthreads = 3\n{}", SAMPLE.replace("\n[", "\n[net.lane."));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let load = |text: &str, table| {
+        std::fs::write(&file, text).unwrap();
+        Config::load_table(&file, table).map_err(|error| error.to_string())
+    };
+    let clean = SAMPLE.parse::<Config>().unwrap().settings;
+    assert_eq!(load(&own, "net.lane").unwrap().settings, clean);
+    assert!(load(&own, "net.lanes").unwrap_err().contains("there is no table [net.lanes]"));
+    assert!(load(&own, "port").unwrap_err().contains("there is no table [port]"));
+    let mistake = load(&own.replace("adaptive", "fast"), "net.lane").unwrap_err();
+    assert!(mistake.contains(":7: workers.idle: \"fast\" is not a choice"), "{mistake}");
+}
+
+#[test]
+fn settings_can_be_a_field_of_the_services_own() {
+    #[derive(Debug, serde::Deserialize)]
+    struct Service {
+        sidelane: Config,
+    }
+    let json = r#"{"sidelane": {"pool": {"size": 134217728, "hugepages": "require"}, "workers":
+        {"cores": [2, "3-5", 8], "idle": "adaptive",
+         "named": {"slow": {"idle": "sleep", "pool": {"size": "4M"}}, "bare": {}}}}}"#;
+    let service: Service = serde_json::from_str(json).unwrap();
+    assert_eq!(service.sidelane.settings, SAMPLE.parse::<Config>().unwrap().settings);
+    let error = toml::from_str::<Service>("[sidelane.pool]\nsiez = 1").unwrap_err();
+    assert!(error.to_string().contains("did you mean pool.size?"), "{error}");
+}
+
+#[test]
+fn variables_override_a_file_and_a_mistaken_one_is_named() {
+    let with = |variables: &[(&str, &str)]| {
+        let all = variables.iter().map(|(name, value)| (name.into(), value.into()));
+        let built = SAMPLE.parse::<Config>().unwrap().to_builder().variables(all).build();
+        built.map(|config| config.settings).map_err(|error| error.to_string())
+    };
+    let settings = with(&[
+        ("SIDELANE_POOL_SIZE", "\"1 gib\"\r"),
+        ("SIDELANE_WORKERS_COUNT", "2"),
+        ("SIDELANE_WORKERS_NAMED_SLOW_CORE", "7"),
+        ("SIDELANE_WORKERS_IDLE", ""),
+        ("SIDELANE_DIR", "/run"),
+        ("SIDELANE_SERVICE_HOST", "10.0.0.1"),
+    ]);
+    let Settings { pool_size, count, cores, named, idle, .. } = &*settings.unwrap();
+    assert_eq!((*pool_size, *count, cores.len()), (1 << 30, Some(2), 0));
+    assert_eq!((named[0].core, *idle), (Some(7), Idle::Adaptive));
+    assert_eq!(with(&[("SIDELANE_WORKERS_CORES", "[1, 3]")]).unwrap().cores, [1, 3]);
+    for (variables, expected) in [
+        (
+            &[("SIDELANE_POOL_SIZ", "1G")][..],
+            "SIDELANE_POOL_SIZ: unknown variable; did you mean SIDELANE_POOL_SIZE?",
+        ),
+        (
+            &[("SIDELANE_POOL_SIZE", "1,5G")],
+            "SIDELANE_POOL_SIZE: pool.size: \"1,5G\" is not a size",
+        ),
+        (&[("SIDELANE_POOL_SIZE", "1")], "SIDELANE_POOL_SIZE: pool.size: 1 is out of range"),
+        (&[("SIDELANE_WORKERS_CORES", "1"), ("SIDELANE_WORKERS_COUNT", "1")], "keep one of them"),
+    ] {
+        assert!(with(variables).unwrap_err().contains(expected), "{expected}");
+    }
+}

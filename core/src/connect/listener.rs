@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::matcher::Pattern;
-use crate::control::{self, Command, Commands, Listen, Port};
+use crate::control::{Command, Commands, Listen, Port};
 use crate::{Address, Error, Hello, ListenOptions, Result};
 
 /// How often a successor asks for its predecessor's address.
@@ -24,7 +24,7 @@ impl Listener {
         address: &str,
         options: &ListenOptions,
     ) -> Result<Self> {
-        let address = Address::usable(address)?;
+        let address = commands.realm.parse_to_listen(address)?;
         Hello::check_len(options.pattern.len())?;
         if options.pattern.len() != options.mask.len() {
             return Err(Error::Invalid(
@@ -32,7 +32,7 @@ impl Listener {
             ));
         }
         let listen = Listen {
-            site: control::locate(&address)?,
+            site: commands.realm.locate(&address)?,
             pattern: Pattern::for_service(address.service(), &options.pattern, &options.mask),
             address,
             spread: options.spread,

@@ -1,6 +1,6 @@
 //! A server's side of connecting: from a client's first contact to the accept or refusal.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::controller::Controller;
 use super::listen::{Binding, Door};
@@ -50,7 +50,7 @@ impl Controller {
             }
             Ok(None) => {}
             Err(_) if self.deadlines.iter().any(|(_, waiting)| *waiting == token) => {}
-            Err(_) => _ = self.deadlines.insert((Instant::now() + TICK, token)),
+            Err(_) => _ = self.deadlines.insert((self.now() + TICK, token)),
         }
     }
 
@@ -75,7 +75,10 @@ impl Controller {
                 self.sessions.insert(serial, Session::new(stage, Some(carrier), None));
                 self.set_deadline(serial, Some(timeout));
             }
-            Err(refusal) => carrier.refuse(&refusal),
+            Err(refusal) => {
+                tracing::warn!(?refusal, "turned a client away");
+                carrier.refuse(&refusal);
+            }
         }
     }
 
@@ -134,6 +137,7 @@ impl Controller {
 
     pub(super) fn refuse(&mut self, serial: u64, refusal: &Refusal) {
         if let Some(Session { carrier: Some(carrier), .. }) = self.remove(serial) {
+            tracing::info!(?refusal, "turned a client away");
             carrier.refuse(refusal);
         }
     }

@@ -7,8 +7,10 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::listen::Binding;
+use super::messages::Reply;
 use super::session::Session;
-use super::{Command, Commands, Notice, Port, TICK, WAIT_BATCH, wait};
+use super::{Command, Commands, Notice, Port, TICK, WAIT_BATCH, reporting, wait};
+use crate::stats::Desk;
 #[cfg(verbs)]
 use crate::transport::verbs;
 use crate::transport::{Link, shm};
@@ -18,6 +20,7 @@ use crate::{CloseReason, Error};
 pub(super) const DOORBELL: u64 = 0;
 #[cfg(verbs)]
 const CM_EVENTS: u64 = u64::MAX;
+const ENQUIRIES: u64 = u64::MAX - 1;
 /// Commands or CM events in one round, so that neither starves the rest.
 const BATCH: usize = 64;
 
@@ -32,6 +35,8 @@ pub(super) struct Controller {
     pub(super) verbs: verbs::Host,
     ports: Vec<Arc<Port>>,
     next_tick: Option<Instant>,
+    desk: Option<Desk>,
+    settling: Vec<Reply<Option<Duration>>>,
 }
 
 impl Controller {
@@ -46,6 +51,8 @@ impl Controller {
             verbs: verbs::Host::new(epoll.clone(), CM_EVENTS),
             ports: Vec::new(),
             next_tick: None,
+            desk: None,
+            settling: Vec::new(),
             epoll,
         }
     }
@@ -66,11 +73,21 @@ impl Controller {
                 self.obey(command);
                 obeyed += 1;
             }
-            timeout = self.keep_time();
-            if obeyed == BATCH || !commands.doorbell.prepare_sleep() {
+            let until_due = self.keep_time();
+            let was_quiet = ready.is_empty() && obeyed == 0 && until_due != Some(Duration::ZERO);
+            if was_quiet {
+                self.settling.drain(..).for_each(|reply| _ = reply.send(until_due));
+            }
+            // No sleep brings a simulation's deadlines nearer.
+            timeout = until_due.filter(|left| left.is_zero() || !commands.realm.is_simulated());
+            if obeyed == BATCH || !self.settling.is_empty() || !commands.doorbell.prepare_sleep() {
                 timeout = Some(Duration::ZERO);
             }
         }
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        self.commands.realm.clock.now()
     }
 
     fn on_ready(&mut self, token: u64) {
@@ -81,7 +98,10 @@ impl Controller {
                 .take(BATCH)
                 .for_each(|event| self.on_cm_event(event));
         }
-        if self.bindings.contains_key(&token) {
+        if let (ENQUIRIES, Some(desk)) = (token, &self.desk) {
+            let shown = self.ports.iter().filter(|port| port.settings.serves_stats);
+            desk.answer(shown.map(|port| port.board.clone()).collect());
+        } else if self.bindings.contains_key(&token) {
             self.on_client(token);
         } else {
             self.on_readable(token);
@@ -90,11 +110,7 @@ impl Controller {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Attach(port) => {
-                // A new endpoint may come with a newly pinned worker.
-                sidelane_polling::avoid_pinned_cores();
-                self.ports.push(port);
-            }
+            Command::Attach(port) => self.attach(port),
             Command::Detach { port, links, reply } => {
                 self.detach(&port, links);
                 drop(port);
@@ -141,8 +157,27 @@ impl Controller {
                 self.remove(serial);
             }
             Command::Unmap(import) => drop(import),
+            Command::Errand { port, conn, errand } => {
+                errand();
+                port.notify(Notice::ErrandRun(conn));
+            }
+            Command::Report(port, conn, report) => reporting::report(&port, conn, report),
+            Command::Settle(reply) => self.settling.push(reply),
             Command::Stop => {}
         }
+    }
+
+    fn attach(&mut self, port: Arc<Port>) {
+        if !port.realm.is_simulated() {
+            // A new endpoint may come with a newly pinned worker.
+            sidelane_polling::avoid_pinned_cores();
+            if port.settings.serves_stats && self.desk.is_none() {
+                let desk = Desk::open(&self.epoll, ENQUIRIES);
+                let warn = |cause: &_| tracing::warn!(%cause, "`sidelane stat` cannot be served");
+                self.desk = desk.inspect_err(warn).ok();
+            }
+        }
+        self.ports.push(port);
     }
 
     fn detach(&mut self, port: &Arc<Port>, links: Vec<Link>) {
@@ -153,6 +188,7 @@ impl Controller {
             self.remove(serial);
         }
         drop(links);
+        port.board.retire();
         while port.notices.pop().is_some() {}
         #[cfg(verbs)]
         self.verbs.detach(port);
@@ -161,7 +197,7 @@ impl Controller {
 
     /// Acts on what is due, and says how long it is until the next thing.
     fn keep_time(&mut self) -> Option<Duration> {
-        let now = Instant::now();
+        let now = self.now();
         while let Some(&(deadline, serial)) = self.deadlines.first()
             && deadline <= now
         {

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::controller::Controller;
-use super::listen::{Site, locate};
+use super::listen::Site;
 use super::next_serial;
 use super::session::{Session, Stage};
 use crate::connect::Place;
@@ -58,11 +58,11 @@ impl Dial {
     }
 
     /// Between half and all of a time that doubles, so that clients do not come back in step.
-    fn next_pause(&mut self) -> Duration {
+    fn next_pause(&mut self, now: Instant) -> Duration {
         let jitter = RandomState::new().hash_one(()) as u8;
         let pause = self.backoff.mul_f32(0.5 + f32::from(jitter) / 512.0);
         self.backoff = LONGEST_BACKOFF.min(self.backoff * 2);
-        pause.min(self.plan.patience.saturating_sub(self.started.elapsed()))
+        pause.min(self.plan.patience.saturating_sub(now - self.started))
     }
 
     fn check_redirect(&self, to: &Address) -> Result<(), &'static str> {
@@ -101,10 +101,10 @@ impl Controller {
     }
 
     pub(super) fn connect(&mut self, offer: Offer, plan: Plan) {
-        let serial = offer.conn.serial();
+        let (serial, now) = (offer.conn.serial(), self.now());
         let mut dial = Dial {
             plan,
-            started: Instant::now(),
+            started: now,
             backoff: FIRST_BACKOFF,
             next_address: 0,
             round_has_hope: false,
@@ -112,7 +112,7 @@ impl Controller {
             candidates: VecDeque::new(),
             lookup: 0,
         };
-        let pause = dial.plan.is_reconnect.then(|| dial.next_pause());
+        let pause = dial.plan.is_reconnect.then(|| dial.next_pause(now));
         self.sessions
             .insert(serial, Session::new(Stage::Dialing(Box::new(dial)), None, Some(offer)));
         match pause {
@@ -134,11 +134,13 @@ impl Controller {
         let Some((dial, offer)) = self.hang_up(serial) else { return };
         dial.candidates.clear();
         let target = dial.target();
-        if let Place::Host(host, port) = target.place() {
+        if let Place::Host(host, port) = target.place()
+            && !offer.port.realm.is_simulated()
+        {
             let (host, port, attempt) = (host.clone(), *port, dial.lookup);
             return self.begin_lookup(serial, attempt, host, port);
         }
-        let channel = match locate(target) {
+        let channel = match offer.port.realm.locate_listener(target) {
             Ok(Site::Socket(path)) => {
                 shm::Channel::dial(&path, service_hash(target.service()), offer, &epoll)
             }
@@ -239,6 +241,7 @@ impl Controller {
     }
 
     pub(super) fn on_attempt_failed(&mut self, serial: u64, reason: CloseReason) {
+        let now = self.now();
         let Some((dial, _)) = self.hang_up(serial) else { return };
         if matches!(reason, CloseReason::Rejected { .. } | CloseReason::Redirected { .. }) {
             return self.cancel(serial, reason);
@@ -254,9 +257,9 @@ impl Controller {
         let pause = if dial.next_address > 0 {
             Duration::ZERO
         } else if std::mem::take(&mut dial.round_has_hope)
-            && dial.started.elapsed() < dial.plan.patience
+            && now - dial.started < dial.plan.patience
         {
-            dial.next_pause()
+            dial.next_pause(now)
         } else {
             return self.cancel(serial, reason);
         };

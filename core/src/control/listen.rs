@@ -19,18 +19,6 @@ pub(crate) enum Site {
     Port(SocketAddr),
 }
 
-/// Blocks for a name lookup, so it runs on the caller's thread.
-pub(crate) fn locate(address: &Address) -> Result<Site> {
-    match address.place() {
-        Place::Name(name) => shm::socket_path(name).map(Site::Socket),
-        Place::Path(path) => Ok(Site::Socket(path.clone())),
-        Place::Host(host, port) => match look_up(host, *port) {
-            Ok(found) => Ok(Site::Port(found[0])),
-            Err(cause) => Err(Error::Invalid(format!("address \"{address}\": {cause}"))),
-        },
-    }
-}
-
 /// Never an empty list.
 pub(super) fn look_up(host: &str, port: u16) -> Result<Vec<SocketAddr>, String> {
     let found: Vec<SocketAddr> = (host, port).to_socket_addrs().into_iter().flatten().collect();
@@ -136,6 +124,9 @@ impl Controller {
             ports,
             turn: 0,
         }));
+        listener
+            .iter()
+            .for_each(|listener| tracing::info!(address = %listener.address, "listening"));
         if !binding.routes.is_empty() {
             self.bindings.insert(token, binding);
         }

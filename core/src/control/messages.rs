@@ -3,17 +3,18 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
 use sidelane_polling::Doorbell;
 
-use super::{Listen, Plan, Port};
+use super::{Listen, Plan, Port, Realm, Report};
 use crate::connect::refusal::Refusal;
-use crate::transport::{Link, Offer, Terms, shm};
+use crate::transport::{Errand, Link, Offer, Terms, shm};
 use crate::window::WindowKey;
 use crate::{CloseReason, ConnId, Listener, Peer, Request, Result, Window};
 
-type Reply<T> = mpsc::SyncSender<T>;
+pub(super) type Reply<T> = mpsc::SyncSender<T>;
 
 /// A connection or request is known here by its serial number.
 pub(crate) enum Command {
@@ -77,6 +78,16 @@ pub(crate) enum Command {
         windows: Vec<Window>,
     },
     Unmap(shm::Import),
+    /// Something that blocks, which a link needs done. Answered by `ErrandRun`.
+    Errand {
+        port: Arc<Port>,
+        conn: ConnId,
+        errand: Errand,
+    },
+    /// For the counters and the log.
+    Report(Arc<Port>, ConnId, Report),
+    /// Answered once there is nothing left to do, with the time until there will be.
+    Settle(Reply<Option<Duration>>),
     Stop,
 }
 
@@ -91,7 +102,7 @@ pub(crate) struct Established {
 pub(crate) enum Notice {
     Request(Request),
     /// From the runtime that owns the endpoint.
-    Drain(std::time::Duration),
+    Drain(Duration),
     Established(ConnId, Box<Established>),
     /// The connection was never established.
     Failed(ConnId, CloseReason),
@@ -100,6 +111,7 @@ pub(crate) enum Notice {
     /// The same-host peer is gone, and holds nothing of ours.
     Released(ConnId),
     Import(ConnId, shm::Import),
+    ErrandRun(ConnId),
     Withdrawn(Window),
     Moved {
         window: Window,
@@ -120,12 +132,14 @@ pub(crate) enum Notice {
 pub(crate) struct Commands {
     queue: SegQueue<Command>,
     pub(crate) doorbell: Arc<Doorbell>,
+    pub(crate) realm: Arc<Realm>,
     stopped: AtomicBool,
 }
 
 impl Commands {
-    pub(super) fn new() -> std::io::Result<Self> {
-        Ok(Self { queue: SegQueue::new(), doorbell: Doorbell::new()?, stopped: false.into() })
+    pub(super) fn new(realm: Realm) -> std::io::Result<Self> {
+        let (doorbell, realm) = (Doorbell::new()?, Arc::new(realm));
+        Ok(Self { queue: SegQueue::new(), doorbell, realm, stopped: false.into() })
     }
 
     pub(crate) fn send(&self, command: Command) {

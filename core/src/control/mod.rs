@@ -10,18 +10,22 @@ mod dial;
 mod listen;
 mod messages;
 mod port;
+mod realm;
+mod reporting;
 mod session;
 mod watched;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub(crate) use dial::Plan;
-pub(crate) use listen::{Listen, locate};
+pub(crate) use listen::Listen;
 pub(crate) use messages::{Command, Commands, Established, Notice};
 pub(crate) use port::{Port, Tally, Ticket};
+pub(crate) use realm::Realm;
+pub(crate) use reporting::Report;
 pub(crate) use watched::{WAIT_BATCH, Watched, new_epoll, wait};
 
 use crate::{Error, Result};
@@ -33,12 +37,6 @@ pub(crate) const TICK: Duration = Duration::from_millis(100);
 pub(crate) fn next_serial() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
-}
-
-/// Milliseconds on the monotonic clock.
-pub(crate) fn now_ms() -> u64 {
-    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-    millis(EPOCH.elapsed())
 }
 
 pub(crate) fn millis(time: Duration) -> u64 {
@@ -58,14 +56,18 @@ impl Control {
         if let Some(control) = current.upgrade() {
             return Ok(control);
         }
-        let control =
-            Arc::new(Self::start().map_err(|cause| Error::os("start the control thread", cause))?);
+        let control = Self::private(Realm::host())?;
         *current = Arc::downgrade(&control);
         Ok(control)
     }
 
-    fn start() -> std::io::Result<Self> {
-        let commands = Arc::new(Commands::new()?);
+    pub(crate) fn private(realm: Realm) -> Result<Arc<Self>> {
+        let control = Self::start(realm);
+        control.map(Arc::new).map_err(|cause| Error::os("start the control thread", cause))
+    }
+
+    fn start(realm: Realm) -> std::io::Result<Self> {
+        let commands = Arc::new(Commands::new(realm)?);
         let epoll = new_epoll(&commands.doorbell, controller::DOORBELL)?;
         let theirs = commands.clone();
         let thread = std::thread::Builder::new().name("sidelane-ctl".to_owned());

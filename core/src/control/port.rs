@@ -8,8 +8,9 @@ use crossbeam_queue::SegQueue;
 use sidelane_mempool::{Pool, PoolMemory, RegionOptions};
 use sidelane_polling::Doorbell;
 
-use super::{Notice, new_epoll, next_serial, now_ms};
+use super::{Notice, Realm, new_epoll, next_serial};
 use crate::config::Settings;
+use crate::stats::Board;
 use crate::{Error, Idle, Policy, Result};
 
 pub(crate) struct Port {
@@ -28,6 +29,8 @@ pub(crate) struct Port {
     pub(crate) now_ms: AtomicU64,
     /// Its connections and unanswered requests.
     pub(crate) load: Tally,
+    pub(crate) board: Arc<Board>,
+    pub(crate) realm: Arc<Realm>,
 }
 
 impl Port {
@@ -40,9 +43,15 @@ impl Port {
         settings: Arc<Settings>,
         pool: &Pool,
         doorbell: Arc<Doorbell>,
+        name: Option<&str>,
+        realm: Arc<Realm>,
     ) -> Result<Self> {
+        let serial = next_serial();
+        let name = name.map_or_else(|| format!("endpoint-{serial}"), str::to_owned);
         Ok(Self {
-            serial: next_serial(),
+            serial,
+            board: Arc::new(Board::new(name, pool)),
+            realm,
             pool: pool.memory(),
             numa_node: pool.backing().numa_node,
             epoll: new_epoll(&doorbell, Self::OTHER)
@@ -64,7 +73,7 @@ impl Port {
 
     /// Brings `now_ms` up to date, and returns it.
     pub(crate) fn stamp_time(&self) -> u64 {
-        let now = now_ms();
+        let now = self.realm.now_ms();
         self.now_ms.store(now, Ordering::Relaxed);
         now
     }

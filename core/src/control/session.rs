@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::controller::Controller;
 use super::dial::Dial;
-use super::{Established, Notice, Port, Ticket};
+use super::{Established, Notice, Port, Ticket, reporting};
 use crate::connect::greeting::Greeting;
 use crate::connect::refusal::Refusal;
 use crate::transport::{Carrier, Link, Offer, Step, Terms, shm};
@@ -46,8 +46,8 @@ impl Session {
 
 impl Controller {
     pub(super) fn set_deadline(&mut self, serial: u64, after: Option<Duration>) {
+        let deadline = after.map(|after| self.now() + after);
         let Some(session) = self.sessions.get_mut(&serial) else { return };
-        let deadline = after.map(|after| Instant::now() + after);
         if let Some(old) = std::mem::replace(&mut session.deadline, deadline) {
             self.deadlines.remove(&(old, serial));
         }
@@ -140,6 +140,7 @@ impl Controller {
             _ => return,
         };
         let peer = Peer { address, credentials: carrier.credentials().cloned(), data: theirs.data };
+        reporting::opened(offer, &peer, &link);
         let (our_window, their_window) = (offer.hello.window.take(), theirs.window);
         let established = Established { link, terms, peer, our_window, their_window };
         offer.port.notify(Notice::Established(offer.conn, Box::new(established)));

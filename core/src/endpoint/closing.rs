@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::connection::{Conn, State};
+use super::queue::Queue;
 use super::{ConnId, Endpoint, Event};
 use crate::CloseReason;
-use crate::control::{Command, millis, now_ms};
+use crate::control::{Command, Report, millis};
 use crate::transport::Link;
 use crate::transport::shm::Lookout;
 
@@ -47,10 +48,10 @@ impl Endpoint {
         if reason == CloseReason::Local && !conn.details.peer_is_draining {
             conn.details.redial = None;
         }
-        if conn.state == State::Connecting && conn.details.early.is_empty() {
+        if conn.state == State::Connecting && conn.details.queue.is_empty() {
             self.control.commands.send(Command::Cancel(conn.id.serial()));
         }
-        let deadline = now_ms() + millis(self.port.settings.close_timeout);
+        let deadline = self.port.realm.now_ms() + millis(self.port.settings.close_timeout);
         conn.details.end.closing.get_or_insert((reason, deadline));
         conn.refresh();
         conn.send_close();
@@ -73,12 +74,16 @@ impl Endpoint {
             return self.linger(index);
         }
         self.report_operations(index);
-        let conn = &mut self.conns[index];
-        conn.send_backlog(&self.pool, self.loan_limit);
-        conn.send_close();
-        if let Some(reason) = conn.verdict() {
-            return self.finish(index, reason);
+        self.advance_transfers(index);
+        self.conns[index].send_backlog(&mut self.pool, self.loan_limit);
+        if self.conns[index].is_behind() {
+            self.catch_up(index);
         }
+        if !self.conns[index].is_usable() && self.wind_down(index) {
+            return;
+        }
+        let conn = &mut self.conns[index];
+        conn.show_levels();
         // An application that paused until there is room must not wait for room that will never come.
         let waits_in_vain = conn.wants != 0 && conn.details.is_paused && !conn.is_usable();
         if waits_in_vain || conn.has_wanted_room(self.loan_limit) {
@@ -87,10 +92,30 @@ impl Endpoint {
         }
         conn.is_attentive = conn.wants != 0
             || !conn.is_usable()
+            || conn.is_due
             || conn.has_backlog()
+            || conn.is_behind()
             || conn.link.as_ref().is_some_and(Link::is_waiting);
     }
 
+    /// Takes the next step of a close, and says whether the connection needs nothing else.
+    #[cold]
+    fn wind_down(&mut self, index: usize) -> bool {
+        let conn = &mut self.conns[index];
+        conn.send_close();
+        let Some(reason) = conn.verdict() else { return false };
+        conn.link.iter_mut().for_each(Link::halt);
+        self.advance_transfers(index);
+        if self.conns[index].has_transfers() {
+            // Their results come first, and wait until the card has let go of their memory.
+            self.conns[index].cut(reason);
+        } else {
+            self.finish(index, reason);
+        }
+        true
+    }
+
+    #[inline]
     fn report_operations(&mut self, index: usize) {
         let conn = &mut self.conns[index];
         while let Some((token, result)) = conn.link.as_mut().and_then(Link::take_done) {
@@ -103,10 +128,15 @@ impl Endpoint {
     pub(super) fn finish(&mut self, index: usize, reason: CloseReason) {
         self.conns[index].link.iter_mut().for_each(Link::halt);
         self.report_operations(index);
+        self.fail_calls(index, &reason);
+        self.end_feeds(index);
         let conn = &mut self.conns[index];
+        conn.meter(&mut self.timing);
+        let report = Report::Closed(reason.clone());
+        self.control.commands.send(Command::Report(self.port.clone(), conn.id, report));
         let (id, was_open) = (conn.id, conn.state == State::Open);
         (conn.state, conn.wants, conn.details.load) = (State::Lingering, 0, None);
-        conn.details.early.clear();
+        conn.details.queue = Queue::default();
         conn.refresh();
         if conn.withdraw_grants() {
             self.control.commands.send(Command::Farewell(id.serial()));
@@ -147,8 +177,8 @@ impl Endpoint {
         }
     }
 
-    /// Closes everything, and waits until no peer needs this side to get what was sent.
-    fn close_all(&mut self) {
+    /// Begins to close everything, for good.
+    pub(crate) fn close_all(&mut self) {
         self.command(Command::StopListening(self.port.clone()));
         for index in 0..self.conns.len() {
             (self.conns[index].details.redial, self.conns[index].details.is_paused) = (None, false);
@@ -156,12 +186,6 @@ impl Endpoint {
         }
         // Nobody will read what arrives now, so what is kept must not hold it up.
         self.loan_limit = usize::MAX;
-        while self.conns.iter().any(Conn::owes_peer) {
-            if self.poll(|_, _| {}) == 0 {
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        }
-        self.flush();
     }
 }
 
@@ -176,7 +200,7 @@ impl Conn {
     /// Sends the closing frame once all else has gone. Operations end first, because the peer may
     /// disconnect as soon as it has the frame.
     fn send_close(&mut self) {
-        let has_backlog = self.has_backlog();
+        let has_backlog = self.has_backlog() || self.is_behind() || self.has_transfers();
         let end = &mut self.details.end;
         if let (Some(_), false, None, None, Some(link)) =
             (&end.closing, end.close_sent, &end.lost, &end.cut, &mut self.link)
@@ -202,7 +226,7 @@ impl Conn {
         let end = &self.details.end;
         let has_said_all = match &self.link {
             Some(link) => end.close_sent && link.is_settled(),
-            None => self.details.early.is_empty(),
+            None => self.details.queue.is_empty(),
         };
         self.is_live() && end.lost.is_none() && end.cut.is_none() && !has_said_all
     }
@@ -215,9 +239,16 @@ impl Drop for Endpoint {
             std::mem::forget((std::mem::take(&mut self.conns), self.control.clone()));
             return;
         }
-        // After a panic, peers must not be told that all went well.
-        if !std::thread::panicking() {
+        // After a panic, peers must not be told that all went well. In a simulation they cannot
+        // run meanwhile.
+        if !std::thread::panicking() && !self.port.realm.is_simulated() {
             self.close_all();
+            while self.conns.iter().any(Conn::owes_peer) {
+                if self.poll(|_, _| {}) == 0 && !self.conns.iter().any(Conn::is_copying) {
+                    std::thread::sleep(Duration::from_micros(100));
+                }
+            }
+            self.flush();
         }
         self.conns.iter_mut().for_each(|conn| _ = conn.withdraw_grants());
         self.sweep.lookouts.clear();

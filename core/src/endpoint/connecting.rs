@@ -5,17 +5,16 @@ use std::time::Duration;
 
 use super::connection::{Conn, State};
 use super::message::Holdings;
+use super::queue::Queued;
 use super::{ConnId, Endpoint, Event};
 use crate::connect::refusal::Refusal;
 use crate::control::{Command, Established, Plan, next_serial};
 use crate::transport::Offer;
 use crate::transport::shm::Lookout;
-use crate::{
-    Address, CloseReason, ConnectOptions, Error, Hello, ListenOptions, Listener, Request, Result,
-};
+use crate::{CloseReason, ConnectOptions, Error, Hello, ListenOptions, Listener, Request, Result};
 
 impl Endpoint {
-    /// Listens at an [`Address`]. Clients arrive as [`Event::Request`]. This blocks briefly.
+    /// Listens at an [`Address`](crate::Address). Clients arrive as [`Event::Request`]. This blocks briefly.
     ///
     /// # Errors
     ///
@@ -43,7 +42,7 @@ impl Endpoint {
         )
     }
 
-    /// Begins to connect to an [`Address`], without blocking. It ends in [`Event::Connected`] or
+    /// Begins to connect to an [`Address`](crate::Address), without blocking. It ends in [`Event::Connected`] or
     /// [`Event::Closed`]. Up to 16 messages can be sent meanwhile, and leave once it is connected.
     ///
     /// # Errors
@@ -66,7 +65,7 @@ impl Endpoint {
         let texts =
             [address.as_ref()].into_iter().chain(options.fallbacks.iter().map(String::as_str));
         let plan = Plan {
-            addresses: texts.map(Address::usable).collect::<Result<_>>()?,
+            addresses: texts.map(|text| self.port.realm.parse(text)).collect::<Result<_>>()?,
             patience: if options.reconnect { Duration::MAX } else { options.patience },
             follows_redirects: !options.refuse_redirects,
             is_reconnect: false,
@@ -128,8 +127,8 @@ impl Endpoint {
         }
         let index = self.free.pop().unwrap_or(self.conns.len());
         let id = ConnId::new(serial, index);
-        let conn =
-            Conn::new(id, Holdings::new(index, self.releases.clone()), self.port.load.ticket());
+        let conn = Conn::new(id, Holdings::new(index, self.releases.clone()), &self.port);
+        let meters = conn.meters.clone();
         match self.conns.get_mut(index) {
             Some(slot) => *slot = conn,
             None => self.conns.push(conn),
@@ -140,7 +139,7 @@ impl Endpoint {
             list.reserve(self.conns.len() - list.len());
         }
         self.unarmed.push(index);
-        Ok(Offer { port: self.port.clone(), conn: id, hello: hello.clone() })
+        Ok(Offer { port: self.port.clone(), conn: id, hello: hello.clone(), meters })
     }
 
     pub(super) fn on_established(&mut self, index: usize, established: Established) {
@@ -156,13 +155,14 @@ impl Endpoint {
         conn.details.owes_drain = self.drain.is_some();
         our_window.into_iter().for_each(|window| conn.details.grants.add_first(window));
         let window = their_window.map(|key| conn.note_remote_window(key));
-        if let Some(error) =
-            conn.details.early.iter().find_map(|early| conn.check_len(early.body.len()).err())
-        {
+        let longest = conn.details.queue.iter().map(Queued::len).max();
+        if let Err(error) = conn.check_len(longest.unwrap_or(0)) {
             conn.cut(CloseReason::Failed(error));
         }
         conn.refresh();
-        conn.send_backlog(&self.pool, self.loan_limit);
+        conn.send_backlog(&mut self.pool, self.loan_limit);
+        conn.meters.progress_at.set(self.timing.note_work());
+        let needs_ticks = needs_ticks || conn.is_swamped();
         self.events.push_back(Event::Connected { conn: conn.id, window });
         self.nudge(index);
         #[cfg(verbs)]

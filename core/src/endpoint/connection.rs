@@ -1,13 +1,15 @@
 //! One slot of an endpoint, and what the connection in it is waiting for.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::deadlines::Stall;
+use super::fanout::Feeds;
 use super::message::Holdings;
-use super::send::Early;
+use super::queue::Queue;
+use super::timing::Timing;
 use super::windows::Grants;
-use crate::control::{Plan, Ticket};
+use crate::control::{Plan, Port, Ticket};
+use crate::stats::{ConnMeters, Flow};
 use crate::transport::{Link, Terms};
 use crate::{CloseReason, ConnId, Error, Hello, Peer};
 
@@ -26,6 +28,32 @@ pub(super) mod want {
     pub const LOAN: u8 = 2;
     pub const OPERATION: u8 = 4;
     pub const POOL: u8 = 8;
+    pub const CALL: u8 = 16;
+    pub const TRANSFER: u8 = 32;
+}
+
+/// Small messages that the meters have yet to be told of: their number in the upper half, and their
+/// bytes in the lower, so that counting one is one addition. They are told every turn, and at least
+/// once for each lap of a ring.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Unmetered(u64);
+
+impl Unmetered {
+    #[inline(always)]
+    pub(super) fn note(&mut self, len: usize) {
+        self.0 += (1 << 32) + len as u64;
+    }
+
+    #[inline(always)]
+    pub(super) fn absorb(&mut self, other: Self) {
+        self.0 += other.0;
+    }
+
+    #[inline(always)]
+    fn move_to(&mut self, flow: &Flow) {
+        let packed = std::mem::take(&mut self.0);
+        flow.add(packed >> 32, packed as u32 as usize);
+    }
 }
 
 pub(super) struct Conn {
@@ -50,6 +78,11 @@ pub(super) struct Conn {
     /// The bytes of our pool that its kept messages take.
     pub(super) held_small: usize,
     pub(super) held_large: usize,
+    pub(super) open_calls: usize,
+    pub(super) max_calls: usize,
+    pub(super) sent: Unmetered,
+    pub(super) received: Unmetered,
+    pub(super) meters: Arc<ConnMeters>,
     pub(super) details: Box<Details>,
 }
 
@@ -57,8 +90,10 @@ pub(super) struct Conn {
 pub(super) struct Details {
     pub(super) peer: Option<Peer>,
     pub(super) holdings: Arc<Holdings>,
-    /// Messages sent before it was connected.
-    pub(super) early: VecDeque<Early>,
+    pub(super) queue: Queue,
+    pub(super) feeds: Feeds,
+    /// Scattered transfers that it may still begin.
+    pub(super) transfers_left: usize,
     pub(super) grants: Grants,
     /// The generation in each of the peer's window slots, or 0.
     pub(super) remote_windows: Vec<u32>,
@@ -91,11 +126,14 @@ pub(super) struct End {
 }
 
 impl Conn {
-    pub(super) fn new(id: ConnId, holdings: Holdings, load: Ticket) -> Self {
+    pub(super) fn new(id: ConnId, holdings: Holdings, port: &Port) -> Self {
+        let meters = holdings.meters.clone();
         let details = Details {
             peer: None,
             holdings: Arc::new(holdings),
-            early: VecDeque::new(),
+            queue: Queue::default(),
+            feeds: Feeds::default(),
+            transfers_left: port.settings.operations,
             grants: Grants::default(),
             remote_windows: Vec::new(),
             is_paused: false,
@@ -103,7 +141,7 @@ impl Conn {
             peer_is_draining: false,
             stall: Stall::default(),
             redial: None,
-            load: Some(load),
+            load: Some(port.load.ticket()),
             end: End::default(),
             #[cfg(verbs)]
             stashed: Vec::new(),
@@ -124,6 +162,11 @@ impl Conn {
             wants: 0,
             held_small: 0,
             held_large: 0,
+            open_calls: 0,
+            max_calls: port.settings.calls,
+            sent: Unmetered::default(),
+            received: Unmetered::default(),
+            meters,
             details: Box::new(details),
         }
     }
@@ -141,11 +184,44 @@ impl Conn {
     /// Recomputes what the fast paths look at, after any change to what they stand for.
     pub(super) fn refresh(&mut self) {
         let is_open = self.state == State::Open;
-        let is_fast = is_open && self.is_hot && self.is_usable() && self.details.early.is_empty();
+        let is_fast = is_open && self.is_hot && self.is_usable() && self.details.queue.is_empty();
         self.fast_id = if is_fast { self.id } else { ConnId::NONE };
         let end = &self.details.end;
-        self.is_receiving =
-            is_open && !self.details.is_paused && !end.close_received && end.cut.is_none();
+        let is_held = self.details.is_paused || self.is_swamped();
+        self.is_receiving = is_open && !is_held && !end.close_received && end.cut.is_none();
+    }
+
+    /// Whether nothing more will ever be sent.
+    pub(super) fn is_silent(&self) -> bool {
+        let end = &self.details.end;
+        end.close_sent || end.lost.is_some() || end.cut.is_some()
+    }
+
+    /// Brings the counts of messages up to date.
+    #[inline(always)]
+    pub(super) fn meter(&mut self, timing: &mut Timing) {
+        if self.sent.0 | self.received.0 != 0 {
+            self.sent.move_to(&self.meters.sent);
+            self.received.move_to(&self.meters.received);
+            self.meters.open_calls.set(self.open_calls as u64);
+            self.meters.progress_at.set(timing.note_work());
+        }
+    }
+
+    /// Counts what is not a small message.
+    #[inline]
+    pub(super) fn count(&self, flow: fn(&ConnMeters) -> &Flow, len: usize, timing: &mut Timing) {
+        flow(&self.meters).add(1, len);
+        self.meters.progress_at.set(timing.note_work());
+    }
+
+    #[inline]
+    pub(super) fn show_levels(&self) {
+        self.meters.open_calls.set(self.open_calls as u64);
+        self.meters.queued.set(self.details.queue.len() as u64);
+        if let Some(link) = &self.link {
+            link.show_levels(&self.meters);
+        }
     }
 
     #[inline(always)]
@@ -171,6 +247,7 @@ impl Conn {
     /// Notes that a `Writable` event is owed.
     #[cold]
     pub(super) fn refuse(&mut self, wanted: u8) -> Error {
+        self.meters.refusals.add(1);
         self.wants |= wanted;
         self.is_attentive = true;
         Error::Full
@@ -178,14 +255,15 @@ impl Conn {
 
     pub(super) fn has_wanted_room(&mut self, loan_limit: usize) -> bool {
         let wants = self.wants;
-        wants != 0
-            && self.is_usable()
-            && self.details.early.is_empty()
-            && self.link.as_mut().is_some_and(|link| {
-                (wants & want::FRAME != 0 && link.has_room())
-                    || (wants & want::LOAN != 0 && link.can_lend(loan_limit))
-                    || (wants & want::OPERATION != 0 && link.can_start())
-            })
+        if wants == 0 || !self.is_usable() || !self.details.queue.is_empty() {
+            return false;
+        }
+        let Some(link) = &mut self.link else { return false };
+        (wants & want::FRAME != 0 && link.has_room())
+            || (wants & want::LOAN != 0 && link.can_lend(loan_limit))
+            || (wants & want::OPERATION != 0 && link.can_start())
+            || (wants & want::CALL != 0 && self.open_calls < self.max_calls)
+            || (wants & want::TRANSFER != 0 && self.details.transfers_left > 0)
     }
 
     /// Whether serving it would achieve anything. A same-host peer gives no other sign of that.
@@ -197,6 +275,7 @@ impl Conn {
             || (self.is_attentive
                 && (link.as_shm().is_some_and(|link| link.has_returns())
                     || self.has_wanted_room(loan_limit)
-                    || self.can_send_backlog(loan_limit)))
+                    || self.can_send_backlog(loan_limit)
+                    || self.can_catch_up()))
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::connection::{Conn, State};
 use super::{Endpoint, Event};
 use crate::CloseReason;
-use crate::control::{Command, millis, now_ms};
+use crate::control::{Command, Report, millis};
 
 pub(super) struct Drain {
     close_at: u64,
@@ -27,7 +27,7 @@ impl Endpoint {
     /// Connections that are left are closed gracefully `timeouts.close` before the end, or halfway
     /// if that is later, and cut off at the end. [`Event::Drained`] comes when none is left.
     pub fn drain(&mut self, within: Duration) {
-        let cut_at = now_ms().saturating_add(millis(within));
+        let cut_at = self.port.realm.now_ms().saturating_add(millis(within));
         let close_at = cut_at - millis(self.port.settings.close_timeout.min(within / 2));
         self.drain = Some(Drain { close_at, cut_at });
         self.command(Command::StopListening(self.port.clone()));
@@ -67,9 +67,21 @@ impl Endpoint {
         let mut is_needed = conn.details.end.closing.is_some();
         if stall_timeout > 0 && conn.state == State::Open {
             is_needed = true;
-            self.events.extend(conn.watch_for_stall(now, polled, stall_timeout));
+            let event = conn.watch_for_stall(now, polled, stall_timeout);
+            if matches!(event, Some(Event::Stalled { .. })) {
+                let report = Command::Report(self.port.clone(), conn.id, Report::Stalled);
+                self.control.commands.send(report);
+            }
+            self.events.extend(event);
         }
-        if conn.details.end.closing.as_ref().is_some_and(|(_, deadline)| polled >= *deadline) {
+        conn.show_levels();
+        let swamped_for = conn.swamped_since(now).map(|since| polled.saturating_sub(since));
+        is_needed |= swamped_for.is_some();
+        if swamped_for > Some(millis(self.port.settings.operation_timeout)) {
+            let why = "the peer took none of its many responses within timeouts.operation";
+            self.cut(index, CloseReason::TimedOut(why));
+        } else if conn.details.end.closing.as_ref().is_some_and(|(_, deadline)| polled >= *deadline)
+        {
             self.cut(index, CloseReason::TimedOut("the close did not end within timeouts.close"));
         }
         #[cfg(verbs)]

@@ -1,4 +1,6 @@
-use super::Message;
+use std::ops::Range;
+
+use super::{CallError, CallId, Ending, Message, Responder, SubscriptionId, TopicId};
 use crate::{Buf, CloseReason, ConnId, RemoteWindow, Request, Result, Window};
 
 /// What [`Endpoint::poll`](crate::Endpoint::poll) reports.
@@ -94,6 +96,101 @@ pub enum Event<'a> {
     },
     /// A [drain](crate::Endpoint::drain) has ended, and no connection is left.
     Drained,
+    /// A [scattered transfer](crate::Endpoint::read_many) has ended, and touches no memory any more.
+    #[non_exhaustive]
+    Transferred {
+        /// The connection.
+        conn: ConnId,
+        /// The token that it began with.
+        token: u64,
+        /// After a failure, any of its pieces may have been moved.
+        result: Result<()>,
+    },
+    /// A peer has made a [call](crate::Endpoint::call).
+    #[non_exhaustive]
+    Call {
+        /// What to [respond](crate::Endpoint::respond) to, now or later.
+        responder: Responder,
+        /// The number that the caller gave.
+        method: u32,
+        /// The request.
+        body: Message<'a>,
+    },
+    /// A call of this side has ended. Each does so exactly once.
+    #[non_exhaustive]
+    Response {
+        /// The call, which knows its connection.
+        call: CallId,
+        /// The token that it was made with.
+        token: u64,
+        /// The response, or why there is none.
+        result: Result<Message<'a>, CallError>,
+    },
+    /// The caller no longer waits for this response. This event is a hint: it may not come, and it
+    /// may come after the response was sent.
+    #[non_exhaustive]
+    Cancelled {
+        /// As in the call's event.
+        responder: Responder,
+    },
+    /// The publisher has taken a [subscription](crate::Endpoint::subscribe).
+    #[non_exhaustive]
+    Subscribed {
+        /// The subscription.
+        subscription: SubscriptionId,
+        /// From here on, each number comes once and in order, as `Published` or within `Missed`.
+        first: u64,
+    },
+    /// A message of a subscription has arrived.
+    #[non_exhaustive]
+    Published {
+        /// The subscription.
+        subscription: SubscriptionId,
+        /// Its number in the topic.
+        sequence: u64,
+        /// The message.
+        message: Message<'a>,
+    },
+    /// A subscription fell behind under [`Lag::Skip`](crate::Lag::Skip).
+    #[non_exhaustive]
+    Missed {
+        /// The subscription.
+        subscription: SubscriptionId,
+        /// The messages that will never come.
+        sequences: Range<u64>,
+    },
+    /// A subscription is over, or was refused. This is its last event, and comes exactly once.
+    #[non_exhaustive]
+    Unsubscribed {
+        /// The subscription.
+        subscription: SubscriptionId,
+        /// Why.
+        reason: Ending,
+    },
+    /// A [topic](crate::Endpoint::topic) of this side has a new subscriber.
+    #[non_exhaustive]
+    Joined {
+        /// The topic.
+        topic: TopicId,
+        /// The subscriber's connection.
+        conn: ConnId,
+    },
+    /// A topic has lost a subscriber.
+    #[non_exhaustive]
+    Left {
+        /// The topic.
+        topic: TopicId,
+        /// The subscriber's connection.
+        conn: ConnId,
+        /// Why.
+        reason: Ending,
+    },
+    /// A topic that answered [`Error::Full`](crate::Error::Full) has room again.
+    #[non_exhaustive]
+    TopicReady {
+        /// The topic.
+        topic: TopicId,
+    },
 }
 
 /// What a one-sided operation came to.

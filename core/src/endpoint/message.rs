@@ -8,17 +8,18 @@ use std::fmt;
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 
 use sidelane_polling::Doorbell;
 
 use super::Endpoint;
+use crate::stats::ConnMeters;
 use crate::transport::frame::MAX_HEADER;
 use crate::transport::shm::{Anchor, LoanSet};
 use crate::{Buf, ConnId};
 
 /// A kept copy counts as at least this, which is the pool's size for each buffer that it can hold.
-const LEAST_CHARGE: usize = 1 << 10;
+pub(super) const LEAST_CHARGE: usize = 1 << 10;
 
 /// A received message, read in place. It derefs to its body.
 ///
@@ -63,6 +64,11 @@ impl<'a> Message<'a> {
         fetched: &'a mut Option<Buf>,
     ) -> Self {
         Self { conn, header, body, fetched: Some(fetched), _tracked: Tracked }
+    }
+
+    #[inline(always)]
+    pub(super) fn take_header(&mut self) -> &'a [u8] {
+        std::mem::take(&mut self.header)
     }
 
     /// The connection that it came on.
@@ -189,6 +195,8 @@ impl Endpoint {
                 (Body::Pooled(copy), Debt::Small(charge))
             }
         };
+        let kept = message.body.len();
+        conn.meters.kept_bytes.fetch_add(kept, Ordering::Relaxed);
         let mut header = [0; MAX_HEADER];
         header[..message.header.len()].copy_from_slice(message.header);
         KeptMessage {
@@ -196,7 +204,7 @@ impl Endpoint {
             header,
             header_len: message.header.len() as u8,
             body,
-            _receipt: Receipt { holdings: conn.details.holdings.clone(), debt },
+            _receipt: Receipt { holdings: conn.details.holdings.clone(), debt, kept },
         }
     }
 }
@@ -210,13 +218,21 @@ enum Debt {
 struct Receipt {
     holdings: Arc<Holdings>,
     debt: Debt,
+    kept: usize,
 }
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        let Holdings { small, large, loans, index, releases } = &*self.holdings;
+        let Holdings { small, large, loans, index, releases, meters, is_awaited } = &*self.holdings;
+        meters.kept_bytes.fetch_sub(self.kept, Ordering::Relaxed);
         match self.debt {
-            Debt::Small(bytes) => drop(small.fetch_add(bytes, Ordering::Release)),
+            Debt::Small(bytes) => {
+                // Either this sees the flag, or the endpoint that sets it sees these bytes.
+                small.fetch_add(bytes, Ordering::SeqCst);
+                if !is_awaited.load(Ordering::SeqCst) {
+                    return;
+                }
+            }
             Debt::Large(bytes) => drop(large.fetch_add(bytes, Ordering::Release)),
             Debt::Loan(number) => set_bit(loans, number.into()),
         }
@@ -236,6 +252,9 @@ fn take_bits(word: &AtomicU64) -> u64 {
 /// What a connection's kept messages have let go of since the endpoint last looked.
 pub(super) struct Holdings {
     small: AtomicUsize,
+    /// Only then is a sleeping endpoint woken for a small message.
+    is_awaited: AtomicBool,
+    pub(super) meters: Arc<ConnMeters>,
     large: AtomicUsize,
     loans: [AtomicU64; 4],
     index: usize,
@@ -244,7 +263,25 @@ pub(super) struct Holdings {
 
 impl Holdings {
     pub(super) fn new(index: usize, releases: Arc<Releases>) -> Self {
-        Self { small: 0.into(), large: 0.into(), loans: Default::default(), index, releases }
+        Self {
+            small: 0.into(),
+            is_awaited: false.into(),
+            meters: Arc::default(),
+            large: 0.into(),
+            loans: Default::default(),
+            index,
+            releases,
+        }
+    }
+
+    /// The bytes of small messages. If `held` stays above `share`, the next one rings the doorbell.
+    pub(super) fn take_small_or_await(&self, held: usize, share: usize) -> usize {
+        self.is_awaited.store(true, Ordering::SeqCst);
+        let taken = self.small.swap(0, Ordering::SeqCst);
+        if held - taken <= share {
+            self.is_awaited.store(false, Ordering::Relaxed);
+        }
+        taken
     }
 
     /// The bytes of small and of large messages, and the loans.

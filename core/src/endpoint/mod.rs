@@ -11,15 +11,21 @@ mod connecting;
 mod connection;
 mod deadlines;
 mod event;
+mod fanout;
 mod id;
 mod message;
 mod notices;
 mod one_sided;
 mod poll;
+mod queue;
 mod receive;
+mod rpc;
 mod send;
 mod sleep;
 mod sweep;
+mod tagged;
+mod timing;
+mod transfers;
 mod windows;
 
 use std::collections::VecDeque;
@@ -29,16 +35,19 @@ use std::task::Waker;
 
 use connection::{Conn, State};
 pub use event::{Event, Outcome};
+pub use fanout::{Ending, Lag, Subscriber, SubscriptionId, TopicId, TopicOptions};
 pub use id::{ConnId, PerConnection};
 use message::Releases;
 pub use message::{KeptMessage, Message};
+pub use rpc::{CallError, CallId, Cause, Responder};
 pub use send::Payload;
 use sidelane_mempool::{Pool, RegionOptions};
 use sidelane_polling::{Doorbell, Topology};
 
 use crate::config::Settings;
 use crate::control::{Command, Control, Port};
-use crate::{Backing, Buf, Config, Error, Peer, Policy, Result};
+use crate::stats::Stats;
+use crate::{Backing, Buf, Clock, Config, Error, Peer, Policy, Result};
 
 /// A pool and its connections, over any mix of transports.
 ///
@@ -64,6 +73,9 @@ pub struct Endpoint {
     doorbell: Arc<Doorbell>,
     #[cfg(verbs)]
     lanes: Vec<completions::LaneState>,
+    timing: timing::Timing,
+    calls: rpc::Calls,
+    fanout: fanout::Fanout,
 
     pool: Pool,
     /// Makes sure that the next small message can be kept even if the pool is empty.
@@ -89,6 +101,16 @@ pub struct Endpoint {
     not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
 }
 
+/// What an endpoint is made from.
+pub(crate) struct Parts<'a> {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) name: Option<&'a str>,
+    pub(crate) doorbell: Arc<Doorbell>,
+    pub(crate) control: Arc<Control>,
+    /// What calls' deadlines go by.
+    pub(crate) clock: Clock,
+}
+
 impl Endpoint {
     /// Obtains the pool and faults it in, on the calling thread's NUMA node. Of the `[workers]`
     /// settings only `idle` matters: see [`prepare_sleep`](Self::prepare_sleep).
@@ -98,10 +120,12 @@ impl Endpoint {
     /// When the host lacks something that the configuration requires.
     pub fn new(config: &Config) -> Result<Self> {
         let doorbell = Doorbell::new().map_err(|cause| Error::os("create an eventfd", cause))?;
-        Self::with_doorbell(config.settings.clone(), doorbell)
+        let (settings, control) = (config.settings.clone(), Control::shared()?);
+        Self::assemble(Parts { settings, name: None, doorbell, control, clock: Clock::system() })
     }
 
-    pub(crate) fn with_doorbell(settings: Arc<Settings>, doorbell: Arc<Doorbell>) -> Result<Self> {
+    pub(crate) fn assemble(parts: Parts<'_>) -> Result<Self> {
+        let Parts { settings, name, doorbell, control, clock } = parts;
         let mut options = RegionOptions::new(settings.pool_size);
         (options.name, options.hugepages, options.numa) =
             ("sidelane-pool", settings.hugepages, settings.numa);
@@ -111,8 +135,9 @@ impl Endpoint {
                 .map_or(0, |cpu| cpu.numa_node);
         }
         let mut pool = Pool::new(&options, Some(doorbell.clone().into()))?;
-        let port = Arc::new(Port::new(settings.clone(), &pool, doorbell.clone())?);
-        let control = Control::shared()?;
+        let realm = control.commands.realm.clone();
+        let port = Arc::new(Port::new(settings.clone(), &pool, doorbell.clone(), name, realm)?);
+        let calls = rpc::Calls::new(clock, &port)?;
         control.commands.send(Command::Attach(port.clone()));
         Ok(Self {
             serial: port.serial,
@@ -125,6 +150,9 @@ impl Endpoint {
             events: VecDeque::with_capacity(settings.operations + 64),
             #[cfg(verbs)]
             lanes: Vec::new(),
+            timing: timing::Timing::new(port.board.meters.clone()),
+            calls,
+            fanout: fanout::Fanout::default(),
             spare: pool.alloc(settings.small_message),
             pool,
             loan_limit: settings.loan_limit(),
@@ -155,6 +183,7 @@ impl Endpoint {
     pub fn alloc(&mut self, len: usize) -> Result<Buf> {
         self.try_alloc(len)?.ok_or_else(|| {
             self.awaits_pool = true;
+            self.port.board.meters.pool_refusals.add(1);
             Error::PoolEmpty
         })
     }
@@ -193,8 +222,17 @@ impl Endpoint {
         self.alarm.clone().into()
     }
 
+    /// The means for any thread to read this endpoint's counters.
+    pub fn stats(&self) -> Stats {
+        Stats::of([&self.port])
+    }
+
     pub(crate) fn port(&self) -> &Arc<Port> {
         &self.port
+    }
+
+    pub(crate) fn control(&self) -> &Arc<Control> {
+        &self.control
     }
 
     fn command(&self, command: Command) {

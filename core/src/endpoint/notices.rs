@@ -16,6 +16,7 @@ impl Endpoint {
     #[cold]
     pub(super) fn attend(&mut self) {
         self.doorbell.answer();
+        self.timing.wake();
         if self.has_wakeups {
             self.collect_wakeups(Some(Duration::ZERO));
         }
@@ -81,6 +82,7 @@ impl Endpoint {
                 };
                 unused.into_iter().for_each(|import| self.command(Command::Unmap(import)));
             }
+            Notice::ErrandRun(conn) => drop(self.nudged_link(conn)),
             Notice::Withdrawn(window) => self.on_withdrawn(&window),
             Notice::Moved { window, result } => self.end_revocation(window, result),
             #[cfg(verbs)]

@@ -137,6 +137,21 @@ impl Endpoint {
         right: Rights,
         notifies: bool,
     ) -> Result<()> {
+        let index = self.check_access(window, right)?;
+        let conn = &mut self.conns[index];
+        let link = conn.link.as_mut().ok_or(Error::Closed)?;
+        if !link.can_start() {
+            return Err(conn.refuse(want::OPERATION));
+        }
+        if notifies && !(conn.details.queue.is_empty() && link.has_room()) {
+            return Err(conn.refuse(want::FRAME));
+        }
+        Ok(())
+    }
+
+    /// Returns the index of the window's connection.
+    #[inline]
+    pub(super) fn check_access(&mut self, window: &RemoteWindow, right: Rights) -> Result<usize> {
         let index = self.usable(window.conn)?;
         let (conn, key) = (&mut self.conns[index], &window.key);
         let link = conn.link.as_mut().ok_or(Error::Closed)?;
@@ -157,13 +172,7 @@ impl Endpoint {
         {
             return Err(Error::Revoked);
         }
-        if !link.can_start() {
-            return Err(conn.refuse(want::OPERATION));
-        }
-        if notifies && !(conn.details.early.is_empty() && link.has_room()) {
-            return Err(conn.refuse(want::FRAME));
-        }
-        Ok(())
+        Ok(index)
     }
 
     #[inline]
@@ -176,6 +185,12 @@ impl Endpoint {
     ) -> &mut Link {
         let conn = &mut self.conns[window.conn.index()];
         (conn.is_attentive, conn.is_due, conn.is_active) = (true, true, true);
+        let len = match &action {
+            Action::Read(buf) => buf.len(),
+            Action::Write(buf) => buf.len(),
+            Action::CompareSwap { .. } | Action::FetchAdd(_) => 8,
+        };
+        conn.count(|meters| &meters.operations, len, &mut self.timing);
         let link = conn.link.as_mut().expect("the operation was admitted");
         link.start(Operation { token, key: window.key, offset, action });
         link

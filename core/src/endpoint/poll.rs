@@ -35,6 +35,7 @@ impl Endpoint {
         self.is_polling = true;
         let mut polling = Polling { serial: self.serial, endpoint: self, is_complete: false };
         let work = polling.endpoint.turn(&mut handler);
+        polling.endpoint.end_turn(work);
         polling.is_complete = true;
         work
     }
@@ -65,6 +66,7 @@ impl Endpoint {
                 Ok(count) => count,
                 Err(count) => self.serve(index, count, handler),
             };
+            self.conns[index].meter(&mut self.timing);
             at += 1;
         }
         if self.conns.len() > 1 || self.hot.is_empty() || !self.vacated.is_empty() {

@@ -8,7 +8,7 @@
 use std::mem::transmute;
 use std::ptr::NonNull;
 
-use super::connection::Conn;
+use super::connection::{Conn, Unmetered};
 use super::{Endpoint, Event, Message};
 use crate::transport::frame::{self, Grant, Incoming, Loan};
 use crate::transport::shm::{self, Messages};
@@ -37,14 +37,17 @@ struct Batch<'a> {
     serial: u64,
     index: usize,
     messages: Messages<'a>,
+    received: Unmetered,
 }
 
 impl Drop for Batch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.endpoint.serial == self.serial
-            && let Some(Link::Shm(ring)) = &mut self.endpoint.conns[self.index].link
+            && let conn = &mut self.endpoint.conns[self.index]
+            && let Some(Link::Shm(ring)) = &mut conn.link
         {
+            conn.received.absorb(self.received);
             ring.consume_messages(&self.messages);
         }
     }
@@ -57,6 +60,7 @@ struct Packet<'a> {
     serial: u64,
     index: usize,
     frames: Frames<'a>,
+    received: Unmetered,
 }
 
 #[cfg(verbs)]
@@ -64,8 +68,10 @@ impl Drop for Packet<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.endpoint.serial == self.serial
-            && let Some(Link::Verbs(link)) = &mut self.endpoint.conns[self.index].link
+            && let conn = &mut self.endpoint.conns[self.index]
+            && let Some(Link::Verbs(link)) = &mut conn.link
         {
+            conn.received.absorb(self.received);
             link.consume_frames(&self.frames);
         }
     }
@@ -117,14 +123,20 @@ impl Endpoint {
                 return Ok(0);
             }
         };
+        let is_tagged = ring.is_at_tagged();
+        conn.received.note(body.len());
         // The first message goes by itself, so that a lone one pays nothing for the loop.
+        if is_tagged {
+            self.deliver_tagged(index, Message::small(id, header, body), handler);
+            return self.deliver_followers::<true>(index, handler);
+        }
         self.emit(handler, Event::Message(Message::small(id, header, body)));
-        self.deliver_followers(index, handler)
+        self.deliver_followers::<false>(index, handler)
     }
 
     /// The rest of [`deliver_quickly`](Self::deliver_quickly), after the first message.
     #[inline(never)]
-    fn deliver_followers(
+    fn deliver_followers<const ARE_TAGGED: bool>(
         &mut self,
         index: usize,
         handler: &mut impl FnMut(&mut Endpoint, Event<'_>),
@@ -135,14 +147,20 @@ impl Endpoint {
         let Some(ring) = conn.plain_ring(self.loan_limit).filter(|_| self.spare.is_some()) else {
             return Err(count);
         };
-        if let Some(messages) = ring.messages() {
+        if let Some(messages) = ring.messages(ARE_TAGGED) {
             // SAFETY: the ring stays mapped, and its frames in place, until `end_batch` below.
             let messages = unsafe { transmute::<Messages<'_>, Messages<'_>>(messages) };
             self.undisturbed = serial;
-            let mut batch = Batch { endpoint: self, serial, index, messages };
+            let mut batch =
+                Batch { endpoint: self, serial, index, messages, received: Unmetered::default() };
             loop {
                 let (header, body) = batch.messages.take();
-                handler(batch.endpoint, Event::Message(Message::small(id, header, body)));
+                batch.received.note(body.len());
+                let message = Message::small(id, header, body);
+                match ARE_TAGGED {
+                    true => batch.endpoint.deliver_tagged(index, message, handler),
+                    false => handler(batch.endpoint, Event::Message(message)),
+                }
                 count += 1;
                 if batch.endpoint.undisturbed != serial || count == BATCH {
                     break;
@@ -190,10 +208,17 @@ impl Endpoint {
         loop {
             // SAFETY: the packet stays in place until `end_batch` below.
             let detached = unsafe { transmute::<Frames<'_>, Frames<'_>>(frames) };
-            let mut packet = Packet { endpoint: self, serial, index, frames: detached };
+            let mut packet = Packet {
+                endpoint: self,
+                serial,
+                index,
+                frames: detached,
+                received: Unmetered::default(),
+            };
             while packet.endpoint.undisturbed == serial
                 && let Some(Incoming { header, body, .. }) = packet.frames.take_message()
             {
+                packet.received.note(body.len());
                 handler(packet.endpoint, Event::Message(Message::small(id, header, body)));
                 count += 1;
             }
@@ -237,13 +262,14 @@ impl Endpoint {
                     break;
                 }
             };
-            if incoming.kind == frame::MESSAGE
+            if incoming.kind & frame::KIND_MASK == frame::MESSAGE
                 && conn.held_small <= self.loan_limit
                 && self.spare.is_some()
             {
                 link.consume();
+                conn.received.note(incoming.body.len());
                 let message = Message::small(conn.id, incoming.header, incoming.body);
-                self.emit(handler, Event::Message(message));
+                self.emit_message(index, incoming.kind, message, handler);
             } else if !self.deliver_other(index, incoming, handler) {
                 break;
             }
@@ -255,6 +281,21 @@ impl Endpoint {
         count
     }
 
+    #[inline(always)]
+    fn emit_message(
+        &mut self,
+        index: usize,
+        kind: u8,
+        message: Message<'_>,
+        handler: &mut (impl FnMut(&mut Endpoint, Event<'_>) + ?Sized),
+    ) {
+        if kind & frame::TAGGED == 0 {
+            self.emit(handler, Event::Message(message));
+        } else {
+            self.deliver_tagged(index, message, handler);
+        }
+    }
+
     /// Says whether the frame was consumed.
     #[inline(never)]
     fn deliver_other(
@@ -263,7 +304,7 @@ impl Endpoint {
         incoming: Incoming<'_>,
         handler: &mut Handler<'_>,
     ) -> bool {
-        let delivered = match incoming.kind {
+        let delivered = match incoming.kind & frame::KIND_MASK {
             frame::LOAN => self.deliver_large(index, incoming, handler),
             frame::MESSAGE => Ok(self.deliver_when_short(index, incoming, handler)),
             _ => self.deliver_control(index, incoming, handler),
@@ -287,13 +328,16 @@ impl Endpoint {
             self.spare = self.pool.alloc(self.port.settings.small_message);
         }
         let conn = &mut self.conns[index];
+        conn.held_small -=
+            conn.details.holdings.take_small_or_await(conn.held_small, self.loan_limit);
         // What a peer that has gone left behind is bounded, and its close must not wait.
         let is_within_share = conn.held_small <= self.loan_limit || conn.details.end.lost.is_some();
         let can_keep = is_within_share && self.spare.is_some();
         if can_keep {
             conn.link.iter_mut().for_each(Link::consume);
+            conn.received.note(incoming.body.len());
             let message = Message::small(conn.id, incoming.header, incoming.body);
-            self.emit(handler, Event::Message(message));
+            self.emit_message(index, incoming.kind, message, handler);
         }
         can_keep
     }
@@ -316,10 +360,11 @@ impl Endpoint {
             None => return Ok(conn.wait_for_rest()),
         };
         link.consume();
+        conn.count(|meters| &meters.received, body.len(), &mut self.timing);
         // SAFETY: the loan is given back, or the buffer dropped, only once the handler has ended or
         // has given the message up to `keep`.
         let message = unsafe { Message::large(conn.id, incoming.header, body, &mut fetched) };
-        self.emit(handler, Event::Message(message));
+        self.emit_message(index, incoming.kind, message, handler);
         self.give_back_delivered_loan();
         Ok(true)
     }

@@ -3,13 +3,12 @@
 use sidelane_mempool::Pool;
 
 use super::connection::{Conn, State, want};
+use super::queue::{MAX_EARLY, Queued};
 use super::{ConnId, Endpoint};
 use crate::transport::frame::{self, Frame, MAX_HEADER};
+use crate::transport::shm::PoolId;
 use crate::transport::{Link, unlikely};
 use crate::{Buf, Error, Refused, Result, SharedBuf};
-
-/// Messages that can be sent before a connection is open.
-const MAX_EARLY: usize = 16;
 
 /// A buffer that can be handed over: a [`Buf`] or a [`SharedBuf`].
 pub trait Payload: AsRef<[u8]> + Into<SharedBuf> + sealed::Sealed {}
@@ -21,11 +20,6 @@ mod sealed {
     pub trait Sealed {}
     impl Sealed for crate::Buf {}
     impl Sealed for crate::SharedBuf {}
-}
-
-pub(super) struct Early {
-    header: Vec<u8>,
-    pub(super) body: SharedBuf,
 }
 
 impl Endpoint {
@@ -54,16 +48,7 @@ impl Endpoint {
     /// As [`send`](Self::send).
     #[inline(always)]
     pub fn send_with_header(&mut self, conn: ConnId, header: &[u8], body: &[u8]) -> Result<()> {
-        let frame = Frame::new(frame::MESSAGE, header.len(), body.len());
-        if let Some(ring) = self.ready_link(conn).and_then(Link::as_shm)
-            && let Some(content) = ring.claim_quickly(frame)
-        {
-            frame.fill(content, header, body);
-            ring.commit(frame);
-            return Ok(());
-        }
-        unlikely();
-        self.send_copy_otherwise(conn, header, body)
+        self.send_plain(conn, header, body.len(), copy_of(body))
     }
 
     /// Sends a message that `encode` writes in place. It is given `max_len` bytes with stale
@@ -83,16 +68,7 @@ impl Endpoint {
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
-        let longest = Frame::new(frame::MESSAGE, 0, max_len);
-        if let Some(ring) = self.ready_link(conn).and_then(Link::as_shm)
-            && let Some(space) = ring.claim_quickly(longest)
-        {
-            let body_len = checked_len(encode(space), max_len);
-            ring.commit(Frame { body_len, ..longest });
-            return Ok(());
-        }
-        unlikely();
-        self.send_otherwise(conn, max_len, encode)
+        self.send_plain(conn, &[], max_len, encode)
     }
 
     /// Sends a buffer from this endpoint's pool. A large one is never copied by a CPU, and returns
@@ -118,54 +94,62 @@ impl Endpoint {
         header: &[u8],
         body: B,
     ) -> Result<(), Refused<B>> {
-        let bytes = body.as_ref();
-        match self.check_own(bytes).and_then(|()| self.admit(conn, header.len(), bytes.len())) {
-            Ok(index) => self.conns[index].hand_over(&self.pool, header, body.into()),
-            Err(error) => return Err(Refused { error, buf: body }),
-        }
-        Ok(())
+        self.send_buf_as(0, conn, header, body)
     }
 
     /// Lets go of every send that was held back for batching.
     pub fn flush(&mut self) {
         for index in &self.hot {
             self.conns[*index].flush();
+            self.conns[*index].meter(&mut self.timing);
         }
     }
 
-    /// The link of a connection that needs no further check before it is sent on.
-    #[inline(always)]
-    fn ready_link(&mut self, conn: ConnId) -> Option<&mut Link> {
-        self.conns.get_mut(conn.index()).filter(|found| found.fast_id == conn)?.link.as_mut()
+    /// Has every connection to the endpoint with this pool seem full, or no longer.
+    pub(crate) fn jam(&mut self, pool: PoolId, is_jammed: bool) {
+        for index in 0..self.conns.len() {
+            if let Some(Link::Shm(link)) = &mut self.conns[index].link {
+                link.jam(pool, is_jammed);
+                self.nudge(index);
+            }
+        }
     }
 
     #[inline(always)]
-    fn small_link(&mut self, conn: ConnId, frame: Frame) -> Option<&mut Link> {
-        let found = self.conns.get_mut(conn.index()).filter(|found| found.fast_id == conn)?;
-        found.link.as_mut().filter(|_| frame.is_within(found.terms.small_message))
-    }
-
-    #[inline(never)]
-    fn send_copy_otherwise(&mut self, conn: ConnId, header: &[u8], body: &[u8]) -> Result<()> {
-        self.send_by_any_means(conn, header, body.len(), |space| {
-            space.copy_from_slice(body);
-            body.len()
-        })
-    }
-
-    #[inline(never)]
-    fn send_otherwise(
+    fn send_plain(
         &mut self,
         conn: ConnId,
+        header: &[u8],
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
-        self.send_by_any_means(conn, &[], max_len, encode)
+        let Err(encode) = self.send_in_ring::<0, _>(conn, header, max_len, encode) else {
+            return Ok(());
+        };
+        unlikely();
+        self.send_otherwise::<0>(conn, header, max_len, encode)
     }
 
-    /// All but a small message into a ring that is known to have room.
     #[inline(always)]
-    fn send_by_any_means(
+    pub(super) fn send_in_ring<const TAGGED: u8, E: FnOnce(&mut [u8]) -> usize>(
+        &mut self,
+        conn: ConnId,
+        header: &[u8],
+        max_len: usize,
+        encode: E,
+    ) -> Result<(), E> {
+        let Some(conn) = self.ready(conn) else { return Err(encode) };
+        conn.send_in_ring::<TAGGED, E>(header, max_len, encode)
+    }
+
+    /// The connection, if it needs no further check before it is sent on.
+    #[inline(always)]
+    fn ready(&mut self, conn: ConnId) -> Option<&mut Conn> {
+        self.conns.get_mut(conn.index()).filter(|found| found.fast_id == conn)
+    }
+
+    #[inline(never)]
+    pub(super) fn send_otherwise<const TAGGED: u8>(
         &mut self,
         conn: ConnId,
         header: &[u8],
@@ -173,47 +157,79 @@ impl Endpoint {
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
         #[cfg(verbs)]
-        if let longest = Frame::new(frame::MESSAGE, header.len(), max_len)
-            && let Some(link) = self.small_link(conn, longest).and_then(Link::as_verbs)
+        if let longest = Frame::new(frame::MESSAGE | TAGGED, header.len(), max_len)
+            && let Some(conn) = self.ready(conn)
+            && let Some(Link::Verbs(link)) = &mut conn.link
+            && longest.is_within(conn.terms.small_message)
             && let Some(content) = link.claim_quickly(longest)
         {
             let body_len = checked_len(encode(longest.fill_header(content, header)), max_len);
+            conn.sent.note(body_len);
             link.commit_quickly(Frame { body_len, ..longest });
             return Ok(());
         }
-        self.send_slowly(conn, header, max_len, encode)
+        self.send_slowly(TAGGED, conn, header, max_len, encode)
     }
 
     #[inline(never)]
     fn send_slowly(
         &mut self,
+        tagged: u8,
         conn: ConnId,
         header: &[u8],
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
-        let longest = Frame::new(frame::MESSAGE, header.len(), max_len);
-        let index = loop {
-            if let Some(link) = self.small_link(conn, longest)
-                && let Some(content) = link.claim(longest)
-            {
-                let space = longest.fill_header(content, header);
-                let body_len = checked_len(encode(space), max_len);
-                link.commit(Frame { body_len, ..longest });
-                return Ok(());
-            }
-            // This heats a cold connection, and finds room that has come meanwhile.
-            let index = self.admit(conn, header.len(), max_len)?;
-            if self.small_link(conn, longest).is_none() {
-                break index;
-            }
-        };
-        let mut buf =
-            self.try_alloc(max_len)?.ok_or_else(|| self.conns[index].refuse(want::POOL))?;
-        let len = checked_len(encode(&mut buf), max_len);
-        buf.truncate(len);
-        self.conns[index].hand_over(&self.pool, header, buf.freeze());
+        let index = self.admit(conn, header.len(), max_len)?;
+        let conn = &mut self.conns[index];
+        conn.meter(&mut self.timing);
+        let longest = Frame::new(frame::MESSAGE | tagged, header.len(), max_len);
+        if let (true, Some(link)) = (max_len <= conn.terms.small_message, &mut conn.link) {
+            let content = link.claim(longest).expect("room was checked for");
+            let body_len = checked_len(encode(longest.fill_header(content, header)), max_len);
+            link.commit(Frame { body_len, ..longest });
+            conn.sent.note(body_len);
+            return Ok(());
+        }
+        let buf = self.try_alloc(max_len)?.ok_or_else(|| self.conns[index].refuse(want::POOL))?;
+        self.send_admitted(index, tagged, header, encoded(buf, encode));
         Ok(())
+    }
+
+    #[inline]
+    pub(super) fn send_buf_as<B: Payload>(
+        &mut self,
+        tagged: u8,
+        conn: ConnId,
+        header: &[u8],
+        body: B,
+    ) -> Result<(), Refused<B>> {
+        let bytes = body.as_ref();
+        match self.check_own(bytes).and_then(|()| self.admit(conn, header.len(), bytes.len())) {
+            Ok(index) => self.send_admitted(index, tagged, header, body.into()),
+            Err(error) => return Err(Refused { error, buf: body }),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn send_admitted(
+        &mut self,
+        index: usize,
+        tagged: u8,
+        header: &[u8],
+        body: SharedBuf,
+    ) {
+        let conn = &mut self.conns[index];
+        if conn.link.is_none() {
+            return conn
+                .details
+                .queue
+                .push(Queued::new(tagged, header, Some(body)), self.loan_limit);
+        }
+        conn.hand_over(&mut self.pool, tagged, header, body);
+        conn.meter(&mut self.timing);
+        conn.meters.progress_at.set(self.timing.note_work());
     }
 
     /// Makes sure that the connection will take such a message now, and returns its index.
@@ -222,29 +238,17 @@ impl Endpoint {
         check_header(header_len)?;
         let index = self.usable(conn)?;
         let conn = &mut self.conns[index];
-        if conn.state == State::Connecting {
-            return if conn.details.early.len() < MAX_EARLY {
-                Ok(index)
-            } else {
-                Err(conn.refuse(want::FRAME))
-            };
-        }
-        conn.check_len(len)?;
-        let is_small = len <= conn.terms.small_message;
-        let has_room = conn.details.early.is_empty()
-            && conn.link.as_mut().is_some_and(|link| match is_small {
-                true => link.claim(Frame::new(frame::MESSAGE, header_len, len)).is_some(),
-                false => {
-                    link.can_lend(self.loan_limit) || {
-                        link.as_shm().into_iter().for_each(|link| link.reclaim(&mut self.pool));
-                        link.can_lend(self.loan_limit)
-                    }
-                }
-            });
+        let has_room = if conn.state == State::Connecting {
+            conn.details.queue.len() < MAX_EARLY
+        } else {
+            conn.check_len(len)?;
+            conn.has_room_for(&mut self.pool, (header_len, len), self.loan_limit)
+        };
+        let is_loan = conn.state == State::Open && len > conn.terms.small_message;
         if has_room {
             Ok(index)
         } else {
-            Err(conn.refuse(if is_small { want::FRAME } else { want::LOAN }))
+            Err(conn.refuse(if is_loan { want::LOAN } else { want::FRAME }))
         }
     }
 
@@ -275,6 +279,24 @@ pub(super) fn check_header(len: usize) -> Result<()> {
     if len <= MAX_HEADER { Ok(()) } else { Err(Error::TooLarge { len, limit: MAX_HEADER, remedy }) }
 }
 
+#[inline]
+pub(super) fn encoded(mut buf: Buf, encode: impl FnOnce(&mut [u8]) -> usize) -> SharedBuf {
+    let max_len = buf.len();
+    let len = checked_len(encode(&mut buf), max_len);
+    buf.truncate(len);
+    buf.freeze()
+}
+
+/// An encoder that copies.
+#[inline(always)]
+pub(super) fn copy_of(body: &[u8]) -> impl FnOnce(&mut [u8]) -> usize {
+    #[inline(always)]
+    move |space| {
+        space.copy_from_slice(body);
+        body.len()
+    }
+}
+
 #[inline(always)]
 fn checked_len(len: usize, max_len: usize) -> usize {
     assert!(len <= max_len, "the encoder claims more bytes than it was given");
@@ -282,6 +304,27 @@ fn checked_len(len: usize, max_len: usize) -> usize {
 }
 
 impl Conn {
+    /// Sends a small message into a ring that is known to have room, or else gives `encode` back.
+    /// `TAGGED` is that flag or 0.
+    #[inline(always)]
+    pub(super) fn send_in_ring<const TAGGED: u8, E: FnOnce(&mut [u8]) -> usize>(
+        &mut self,
+        header: &[u8],
+        max_len: usize,
+        encode: E,
+    ) -> Result<(), E> {
+        let longest = Frame::new(frame::MESSAGE | TAGGED, header.len(), max_len);
+        if let Some(Link::Shm(ring)) = &mut self.link
+            && let Some(content) = ring.claim_quickly(longest)
+        {
+            let body_len = checked_len(encode(longest.fill_header(content, header)), max_len);
+            ring.commit(Frame { body_len, ..longest });
+            self.sent.note(body_len);
+            return Ok(());
+        }
+        Err(encode)
+    }
+
     #[inline]
     pub(super) fn check_len(&self, len: usize) -> Result<()> {
         let (limit, remedy) = match self.terms.can_lend {
@@ -294,54 +337,54 @@ impl Conn {
         if len <= limit { Ok(()) } else { Err(Error::TooLarge { len, limit, remedy }) }
     }
 
-    /// Sends or queues a buffer of the pool, for which there is known to be room.
+    /// Sends a buffer of the pool, for which the link is known to have room.
     #[inline]
-    fn hand_over(&mut self, pool: &Pool, header: &[u8], body: SharedBuf) {
+    pub(super) fn hand_over(
+        &mut self,
+        pool: &mut Pool,
+        tagged: u8,
+        header: &[u8],
+        body: SharedBuf,
+    ) {
         match (&mut self.link, pool.offset_of(&body)) {
-            (None, _) => self.details.early.push_back(Early { header: header.to_vec(), body }),
             (Some(link), Some(offset)) if body.len() > self.terms.small_message => {
-                link.lend(header, body, offset);
+                self.meters.sent.add(1, body.len());
+                link.lend(tagged, header, body, offset);
+                link.show_levels(&self.meters);
                 self.is_attentive = true;
             }
-            (Some(link), _) => {
-                assert!(link.put(frame::MESSAGE, header, &body), "room was checked for")
+            _ => {
+                self.put(tagged, header, &body);
+                pool.recycle(body);
             }
         }
     }
 
-    /// Whether frames of our own are waiting for room.
-    pub(super) fn has_backlog(&self) -> bool {
-        let details = &self.details;
-        let is_silent =
-            details.end.close_sent || details.end.lost.is_some() || details.end.cut.is_some();
-        (!details.early.is_empty() || details.owes_drain || details.grants.has_untold())
-            && !is_silent
+    /// Sends a small message, for which the link is known to have room.
+    #[inline]
+    pub(super) fn put(&mut self, tagged: u8, header: &[u8], body: &[u8]) {
+        let put = |link: &mut Link| link.put(frame::MESSAGE | tagged, header, body);
+        assert!(self.link.as_mut().is_some_and(put), "room was checked for");
+        self.sent.note(body.len());
     }
 
-    pub(super) fn can_send_backlog(&mut self, loan_limit: usize) -> bool {
-        let is_large = self
-            .details
-            .early
-            .front()
-            .is_some_and(|early| early.body.len() > self.terms.small_message);
-        self.state == State::Open
-            && self.has_backlog()
-            && self.link.as_mut().is_some_and(|link| {
-                if is_large { link.can_lend(loan_limit) } else { link.has_room() }
-            })
-    }
-
-    pub(super) fn send_backlog(&mut self, pool: &Pool, loan_limit: usize) {
-        while self.can_send_backlog(loan_limit) {
-            if let Some(Early { header, body }) = self.details.early.pop_front() {
-                self.hand_over(pool, &header, body);
-                self.refresh();
-            } else if let Some(link) = &mut self.link {
-                match self.details.grants.take_untold() {
-                    Some(generation) => _ = link.put(frame::REVOKE, &[], &generation.to_le_bytes()),
-                    None => self.details.owes_drain = !link.put(frame::DRAIN, &[], &[]),
-                }
-            }
+    /// Whether the link would take such a message now, with up to `loan_limit` bytes on loan.
+    #[inline]
+    pub(super) fn has_room_for(
+        &mut self,
+        pool: &mut Pool,
+        (header_len, len): (usize, usize),
+        loan_limit: usize,
+    ) -> bool {
+        let (true, Some(link)) = (self.details.queue.is_empty(), &mut self.link) else {
+            return false;
+        };
+        if len <= self.terms.small_message {
+            return link.claim(Frame::new(frame::MESSAGE, header_len, len)).is_some();
+        }
+        link.can_lend(loan_limit) || {
+            link.as_shm().into_iter().for_each(|link| link.reclaim(pool));
+            link.can_lend(loan_limit)
         }
     }
 }

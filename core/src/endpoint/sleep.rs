@@ -58,6 +58,7 @@ impl Endpoint {
     /// It can sleep all the same, but the first attempt takes a millisecond to take that back.
     #[must_use = "sleeping after `false` could last for ever"]
     pub fn prepare_sleep(&mut self) -> bool {
+        self.set_call_alarm();
         self.flush();
         if self.alarm.is_raised.swap(false, Ordering::Acquire) {
             return false;
@@ -87,13 +88,19 @@ impl Endpoint {
         self.cool(Cooling::All);
         self.unarmed.drain(..).for_each(|index| self.conns[index].is_armed = true);
         self.has_wakeups = true;
+        self.timing.fall_asleep();
         true
     }
 
     pub(super) fn collect_wakeups(&mut self, timeout: Option<Duration>) {
-        self.has_wakeups = false;
         let mut tokens = [0; control::WAIT_BATCH];
-        for &token in control::wait(&self.port.epoll, timeout, &mut tokens) {
+        let ready = control::wait(&self.port.epoll, timeout, &mut tokens);
+        // An edge-triggered sleep on our descriptor would not be woken for the rest.
+        self.has_wakeups = ready.len() == control::WAIT_BATCH;
+        if self.has_wakeups {
+            self.doorbell.ring();
+        }
+        for &token in ready {
             #[cfg(verbs)]
             if token == control::Port::COMPLETIONS {
                 self.on_lane_wakeup();

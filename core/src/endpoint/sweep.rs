@@ -116,6 +116,7 @@ impl Endpoint {
                 cooling == Cooling::Quiet && (std::mem::take(&mut conn.is_active) || conn.is_due);
             if !conn.is_hot {
                 conn.flush();
+                conn.meter(&mut self.timing);
                 conn.refresh();
                 let needs_closer_look = is_midway || conn.is_attentive || conn.is_due;
                 match conn.link.as_mut().and_then(Link::as_shm) {

@@ -3,7 +3,7 @@
 use super::connection::{Conn, want};
 use super::send::check_header;
 use super::{ConnId, Endpoint, Event};
-use crate::control::{Command, TICK, millis, now_ms};
+use crate::control::{Command, TICK, millis};
 use crate::transport::Link;
 use crate::transport::frame::Grant;
 use crate::window::{CPU_ATOMICS, WindowKey, WindowWatch};
@@ -136,19 +136,20 @@ impl Endpoint {
     /// # Errors
     ///
     /// As [`send`](Self::send); [`Error::Limit`]; and [`Error::Denied`] if the window is being
-    /// revoked, or would take atomics from both a card and CPUs.
+    /// revoked, would take atomics from both a card and CPUs, or is [adopted](Window::adopt) and the
+    /// peer is on this host.
     pub fn send_window(&mut self, conn: ConnId, window: &Window, header: &[u8]) -> Result<()> {
         check_header(header.len())?;
         let index = self.usable(conn)?;
         self.note_grant(window)?;
         let found = &mut self.conns[index];
         let has_room =
-            found.details.early.is_empty() && found.link.as_mut().is_some_and(Link::has_room);
+            found.details.queue.is_empty() && found.link.as_mut().is_some_and(Link::has_room);
         let (true, Some(link)) = (has_room, &mut found.link) else {
             return Err(found.refuse(want::FRAME));
         };
         let atomics = match link {
-            Link::Shm(_) => Some(CPU_ATOMICS),
+            Link::Shm(_) => window.check_shareable().map(|()| Some(CPU_ATOMICS))?,
             #[cfg(verbs)]
             Link::Verbs(link) => link.atomics(),
         };
@@ -229,7 +230,7 @@ impl Endpoint {
                 .command(Command::MoveWindow { port: self.port.clone(), window: window.clone() });
         }
         revocation.unconfirmed.extend(late);
-        revocation.deadline = Some(now_ms() + millis(TICK));
+        revocation.deadline = Some(self.port.realm.now_ms() + millis(TICK));
         self.advance_revocations(0);
         if !self.revocations.is_empty() {
             self.start_ticks();

@@ -5,13 +5,10 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::timers::{TimerId, Timers};
 use super::worker::Crew;
 use crate::control::{Notice, Port};
+use crate::timers::{TimerId, Timers, deadline_after};
 use crate::{Clock, Endpoint, Error, Request, Result, Stopper};
-
-/// Far enough to mean never, and near enough to add to any instant.
-const LONGEST_TIMER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// A worker's state, apart from its endpoint and handler.
 pub(super) struct Local {
@@ -47,7 +44,7 @@ impl Context<'_> {
     /// Has [`Handler::timer`](crate::Handler::timer) called once with `token`, after `delay`. A
     /// sleeping worker may be up to a millisecond late.
     pub fn set_timer(&mut self, delay: Duration, token: u64) -> TimerId {
-        let deadline = self.now() + delay.min(LONGEST_TIMER);
+        let deadline = deadline_after(self.now(), delay);
         self.local.timers.set(deadline, token)
     }
 

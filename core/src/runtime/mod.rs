@@ -2,20 +2,18 @@
 
 mod context;
 pub(crate) mod placement;
-mod timers;
-mod worker;
+pub(crate) mod worker;
 
 use std::fmt;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use context::Context;
 use sidelane_polling::Workers;
-pub use timers::TimerId;
 use worker::{Crew, Worker};
 
-use crate::control::{Control, Notice, Port};
+use crate::control::Control;
+use crate::stats::Stats;
 use crate::{
     Backing, Clock, Config, Event, Idle, ListenOptions, Listener, Mailbox, Result, Stopper,
 };
@@ -103,7 +101,6 @@ pub struct Runtime<M = ()> {
     reports: Vec<WorkerReport>,
     mailboxes: Vec<Mailbox<M>>,
     crew: Arc<Crew>,
-    control: Arc<Control>,
 }
 
 impl<M: Send + 'static> Runtime<M> {
@@ -120,7 +117,7 @@ impl<M: Send + 'static> Runtime<M> {
         Self::start_with_clock(config, Clock::system(), build)
     }
 
-    /// As [`start`](Self::start), with the clock that handlers and their timers go by.
+    /// As [`start`](Self::start), with the clock that handlers, their timers and their calls go by.
     ///
     /// # Errors
     ///
@@ -132,16 +129,13 @@ impl<M: Send + 'static> Runtime<M> {
     ) -> Result<Self> {
         let placements = placement::place(config)?;
         let plans: Vec<_> = placements.iter().map(|placement| placement.plan.clone()).collect();
-        let crew = Arc::new(Crew {
-            ports: plans.iter().map(|_| OnceLock::new()).collect(),
-            draining: 0.into(),
-        });
+        let crew = Crew::new(plans.len(), clock, Control::shared()?);
         let theirs = crew.clone();
         let (workers, started) = Workers::start(&plans, move |seat| {
-            Worker::start(&placements[seat.index], seat, theirs.clone(), clock.clone(), &build)
+            Worker::start(&placements[seat.index], seat, theirs.clone(), &build)
         })?;
         let (reports, mailboxes) = started.into_iter().unzip();
-        Ok(Self { workers, reports, mailboxes, crew, control: Control::shared()? })
+        Ok(Self { workers, reports, mailboxes, crew })
     }
 }
 
@@ -175,9 +169,12 @@ impl<M> Runtime<M> {
         address: impl AsRef<str>,
         options: &ListenOptions,
     ) -> Result<Listener> {
-        let ports: Vec<Arc<Port>> =
-            self.crew.ports.iter().filter_map(OnceLock::get).cloned().collect();
-        Listener::open(&self.control.commands, &ports, address.as_ref(), options)
+        self.crew.listen(address.as_ref(), options)
+    }
+
+    /// The means for any thread to read the workers' counters.
+    pub fn stats(&self) -> Stats {
+        Stats::of(self.crew.ports())
     }
 
     /// A handle that stops the workers from any thread.
@@ -210,12 +207,7 @@ impl<M> Runtime<M> {
     ///
     /// As [`join`](Self::join).
     pub fn drain(self, within: Duration) -> Result<()> {
-        self.crew.draining.store(self.reports.len(), Ordering::Release);
-        self.crew
-            .ports
-            .iter()
-            .filter_map(OnceLock::get)
-            .for_each(|port| port.notify(Notice::Drain(within)));
+        self.crew.drain(within);
         self.join()
     }
 }

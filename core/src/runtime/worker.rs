@@ -2,16 +2,17 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sidelane_polling::{Inbox, Seat, Work, mailbox};
 
 use super::context::{Context, Local};
 use super::placement::Placement;
-use super::timers::Timers;
 use super::{Handler, WorkerReport};
-use crate::control::Port;
-use crate::{Clock, Endpoint, Event, Mailbox, Pages, Policy, Result};
+use crate::control::{Control, Notice, Port};
+use crate::endpoint::Parts;
+use crate::timers::Timers;
+use crate::{Clock, Endpoint, Event, ListenOptions, Listener, Mailbox, Pages, Policy, Result};
 
 /// Items of mail, or timers, in one turn.
 const BATCH: usize = 64;
@@ -21,30 +22,62 @@ const TURNS_PER_CLOCK_READ: u32 = 16;
 const MANUAL_CLOCK_NAP: Duration = Duration::from_millis(1);
 
 /// What a runtime's workers know of each other.
-pub(super) struct Crew {
+pub(crate) struct Crew {
     pub(super) ports: Box<[OnceLock<Arc<Port>>]>,
     /// The workers that a drain of the whole runtime is waiting for.
     pub(super) draining: AtomicUsize,
+    clock: Clock,
+    pub(super) control: Arc<Control>,
 }
 
-pub(super) struct Worker<H, M> {
+impl Crew {
+    pub(crate) fn new(workers: usize, clock: Clock, control: Arc<Control>) -> Arc<Self> {
+        let ports = (0..workers).map(|_| OnceLock::new()).collect();
+        Arc::new(Self { ports, draining: 0.into(), clock, control })
+    }
+
+    pub(crate) fn ports(&self) -> impl Iterator<Item = &Arc<Port>> {
+        self.ports.iter().filter_map(OnceLock::get)
+    }
+
+    pub(crate) fn listen(&self, address: &str, options: &ListenOptions) -> Result<Listener> {
+        Listener::open(
+            &self.control.commands,
+            &Vec::from_iter(self.ports().cloned()),
+            address,
+            options,
+        )
+    }
+
+    pub(crate) fn drain(&self, within: Duration) {
+        self.draining.store(self.ports.len(), Ordering::Release);
+        self.ports().for_each(|port| port.notify(Notice::Drain(within)));
+    }
+}
+
+pub(crate) struct Worker<H, M> {
     handler: H,
-    endpoint: Endpoint,
+    pub(crate) endpoint: Endpoint,
     inbox: Inbox<M>,
     local: Local,
     turns_until_clock: u32,
 }
 
 impl<H: Handler<M>, M> Worker<H, M> {
-    pub(super) fn start(
+    pub(crate) fn start(
         placement: &Placement,
         seat: Seat,
         crew: Arc<Crew>,
-        clock: Clock,
-        build: &impl Fn(&WorkerReport) -> H,
+        build: impl FnOnce(&WorkerReport) -> H,
     ) -> Result<(Self, (WorkerReport, Mailbox<M>))> {
-        let mut endpoint =
-            Endpoint::with_doorbell(placement.settings.clone(), seat.doorbell.clone())?;
+        let clock = crew.clock.clone();
+        let mut endpoint = Endpoint::assemble(Parts {
+            settings: placement.settings.clone(),
+            name: Some(&placement.plan.name),
+            doorbell: seat.doorbell.clone(),
+            control: crew.control.clone(),
+            clock: clock.clone(),
+        })?;
         crew.ports[seat.index].get_or_init(|| endpoint.port().clone());
         let report = report(placement, &seat, &endpoint);
         let (mailbox, inbox) = mailbox(placement.settings.mailbox, seat.doorbell.into());
@@ -58,6 +91,21 @@ impl<H: Handler<M>, M> Worker<H, M> {
         let mut handler = build(&report);
         handler.start(&mut Context { endpoint: &mut endpoint, local: &mut local })?;
         Ok((Self { handler, endpoint, inbox, local, turns_until_clock: 0 }, (report, mailbox)))
+    }
+
+    pub(crate) fn parts(&mut self) -> (&mut H, Context<'_>) {
+        (&mut self.handler, Context { endpoint: &mut self.endpoint, local: &mut self.local })
+    }
+
+    /// When its next timer or call is due. Its next turn reads the clock.
+    pub(crate) fn next_deadline(&mut self) -> Option<Instant> {
+        self.turns_until_clock = 0;
+        self.local
+            .timers
+            .next_deadline()
+            .into_iter()
+            .chain(self.endpoint.next_call_deadline())
+            .min()
     }
 
     fn read_mail(&mut self, most: usize) -> usize {
@@ -90,7 +138,7 @@ impl<H: Handler<M>, M> Work for Worker<H, M> {
     #[inline]
     fn turn(&mut self) -> usize {
         let (handler, local) = (&mut self.handler, &mut self.local);
-        let mut work = self.endpoint.poll(
+        let polled = self.endpoint.poll(
             #[inline(always)]
             |endpoint, event| {
                 if matches!(event, Event::Drained) {
@@ -99,15 +147,19 @@ impl<H: Handler<M>, M> Work for Worker<H, M> {
                 handler.event(&mut Context { endpoint, local }, event);
             },
         );
+        let mut work = 0;
         if !self.inbox.is_empty() {
             work += self.read_mail(BATCH);
         }
         if !self.local.timers.is_empty() {
             work += self.fire_timers();
         }
-        work + self
-            .handler
-            .turn(&mut Context { endpoint: &mut self.endpoint, local: &mut self.local })
+        let (handler, mut cx) = self.parts();
+        work += handler.turn(&mut cx);
+        if work > 0 {
+            self.endpoint.note_work();
+        }
+        polled + work
     }
 
     fn sleep(&mut self) {
@@ -143,7 +195,7 @@ impl Local {
     }
 }
 
-fn report(placement: &Placement, seat: &Seat, endpoint: &Endpoint) -> WorkerReport {
+pub(crate) fn report(placement: &Placement, seat: &Seat, endpoint: &Endpoint) -> WorkerReport {
     let (settings, pool) = (&placement.settings, endpoint.backing());
     let shortfalls = [
         (settings.pinning, seat.core.is_none(), "it is not pinned, for lack of an allowed core"),

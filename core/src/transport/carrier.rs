@@ -6,6 +6,7 @@ use super::{Link, shm};
 use crate::connect::greeting::{Greeting, VERSION};
 use crate::connect::refusal::Refusal;
 use crate::control::Port;
+use crate::stats::ConnMeters;
 use crate::window::WindowKey;
 use crate::{CloseReason, ConnId, Credentials, Hello};
 
@@ -20,6 +21,7 @@ pub(crate) struct Offer {
     pub(crate) port: Arc<Port>,
     pub(crate) conn: ConnId,
     pub(crate) hello: Hello,
+    pub(crate) meters: Arc<ConnMeters>,
 }
 
 impl Offer {

@@ -12,6 +12,7 @@ pub(crate) const WORD: usize = 8;
 /// The longest header that the application can put before a body.
 pub(crate) const MAX_HEADER: usize = 64;
 
+pub(crate) const WRONG_LENGTH: Violation = "a control frame has the wrong length";
 pub(crate) const TOO_LONG: Violation = "a frame is longer than agreed";
 
 pub(crate) const KIND_MASK: u8 = 7;
@@ -22,6 +23,10 @@ pub(crate) const REVOKE: u8 = 4;
 pub(crate) const NOTIFY: u8 = 5;
 pub(crate) const DRAIN: u8 = 6;
 pub(crate) const CLOSE: u8 = 7;
+/// Added to the kind of a message or a loan whose header is a layer's tag, not the application's.
+pub(crate) const TAGGED: u8 = 8;
+/// Where that is in a frame's word.
+pub(crate) const TAGGED_BIT: u64 = 1 << 63;
 
 /// A frame's word. The content after it is the header, padded to 8 bytes, and then the body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,12 +49,17 @@ impl Frame {
 
     #[inline]
     pub(crate) fn encode(self) -> u64 {
-        u64::from(self.kind) | (self.header_len as u64) << 32 | (self.body_len as u64) << 40
+        let tagged = if self.kind & TAGGED == 0 { 0 } else { TAGGED_BIT };
+        u64::from(self.kind & KIND_MASK)
+            | tagged
+            | (self.header_len as u64) << 32
+            | (self.body_len as u64) << 40
     }
 
     #[inline(always)]
     pub(crate) fn unchecked(word: u64) -> Self {
-        Self::new(word as u8 & KIND_MASK, (word >> 32) as usize & 127, (word >> 40) as usize)
+        let kind = word as u8 & KIND_MASK | if word & TAGGED_BIT == 0 { 0 } else { TAGGED };
+        Self::new(kind, (word >> 32) as usize & 127, ((word & !TAGGED_BIT) >> 40) as usize)
     }
 
     /// Whether it is no longer than agreed.
@@ -58,6 +68,7 @@ impl Frame {
         self.header_len <= MAX_HEADER && self.body_len <= small_message
     }
 
+    #[cfg(any(verbs, test))]
     #[inline]
     pub(crate) fn decode(word: u64, small_message: usize) -> Result<Self, Violation> {
         Some(Self::unchecked(word)).filter(|frame| frame.is_within(small_message)).ok_or(TOO_LONG)
@@ -105,7 +116,7 @@ pub(crate) struct Incoming<'a> {
 
 /// Copies a body once, so that a peer cannot change it between check and use.
 pub(crate) fn snapshot<const N: usize>(body: &[u8]) -> Result<[u8; N], Violation> {
-    body.try_into().map(black_box).map_err(|_| "a control frame has the wrong length")
+    body.try_into().map(black_box).map_err(|_| WRONG_LENGTH)
 }
 
 /// Where a large message is: an offset and a loan number, or an address and an rkey.
@@ -180,6 +191,9 @@ mod tests {
     #[test]
     fn version_1_is_laid_out_as_documented() {
         assert_eq!(Frame::new(LOAN, 3, 0x0102).encode().to_le_bytes(), [2, 0, 0, 0, 3, 2, 1, 0]);
+        let tagged = Frame::new(MESSAGE | TAGGED, 16, 1);
+        assert_eq!(tagged.encode().to_le_bytes(), [1, 0, 0, 0, 16, 1, 0, 128]);
+        assert_eq!(Frame::unchecked(tagged.encode()), tagged);
 
         let loan = Loan { place: 1, len: 2, key: 3 };
         assert_eq!(loan.encode(), [1, 0, 0, 0, 0, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0]);

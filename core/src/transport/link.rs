@@ -3,7 +3,8 @@
 use sidelane_mempool::Pool;
 
 use super::frame::{self, Frame, Grant, Incoming, Loan};
-use super::{Violation, shm};
+use super::{Bulk, Errand, Violation, shm};
+use crate::stats::ConnMeters;
 use crate::window::WindowKey;
 use crate::{Buf, CloseReason, Outcome, Result, SharedBuf};
 
@@ -89,14 +90,15 @@ impl Link {
     }
 
     /// Needs [`can_lend`](Self::can_lend), and a buffer at `offset` in the endpoint's pool.
-    pub(crate) fn lend(&mut self, header: &[u8], buf: SharedBuf, offset: usize) {
+    #[inline]
+    pub(crate) fn lend(&mut self, tagged: u8, header: &[u8], buf: SharedBuf, offset: usize) {
         match self {
             Self::Shm(link) => {
                 let loan = link.lend(buf, offset);
-                self.put(frame::LOAN, header, &loan.encode());
+                self.put(frame::LOAN | tagged, header, &loan.encode());
             }
             #[cfg(verbs)]
-            Self::Verbs(link) => link.lend(header, buf, offset),
+            Self::Verbs(link) => link.lend(frame::LOAN | tagged, header, buf, offset),
         }
     }
 
@@ -155,6 +157,42 @@ impl Link {
         either!(self, link => link.has_operations())
     }
 
+    pub(crate) fn begin_bulk(&mut self, bulk: Bulk) {
+        either!(self, link => link.begin_bulk(bulk));
+    }
+
+    /// The scattered transfers that have no result yet, oldest first.
+    pub(crate) fn bulk(&self, at: usize) -> Option<&Bulk> {
+        either!(self, link => link.bulk(at))
+    }
+
+    /// Moves those on, and gives the oldest one's token and result if it has ended.
+    pub(crate) fn advance_bulk(&mut self) -> Option<(u64, Result<()>)> {
+        either!(self, link => link.advance_bulk())
+    }
+
+    pub(crate) fn take_errand(&mut self) -> Option<Errand> {
+        match self {
+            Self::Shm(_) => None,
+            #[cfg(verbs)]
+            Self::Verbs(link) => link.take_errand(),
+        }
+    }
+
+    /// Notes what only this thread can see.
+    pub(crate) fn show_levels(&self, meters: &ConnMeters) {
+        either!(self, link => link.show_levels(meters));
+    }
+
+    /// The means for another thread to see the rest.
+    pub(crate) fn probe(&self) -> Option<shm::Probe> {
+        match self {
+            Self::Shm(link) => Some(link.probe()),
+            #[cfg(verbs)]
+            Self::Verbs(_) => None,
+        }
+    }
+
     /// Takes back loans and starts fetches. `held` bytes of large messages are being kept.
     pub(crate) fn tend(&mut self, pool: &mut Pool, held: usize) -> Result<(), CloseReason> {
         either!(self, link => link.tend(pool, held))
@@ -173,6 +211,11 @@ impl Link {
     /// If the peer has frames to take, a number that changes when it takes any.
     pub(crate) fn backlog(&self) -> Option<u64> {
         either!(self, link => link.backlog())
+    }
+
+    /// What was sent, and is not known to have been finished with.
+    pub(crate) fn untaken_bytes(&self) -> usize {
+        either!(self, link => link.untaken_bytes())
     }
 
     /// Stops using the wire. Unfinished operations end as interrupted, but keep their buffers.

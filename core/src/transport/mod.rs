@@ -15,6 +15,7 @@ macro_rules! either {
     };
 }
 
+mod bulk;
 mod carrier;
 pub(crate) mod frame;
 mod link;
@@ -22,11 +23,16 @@ pub(crate) mod shm;
 #[cfg(verbs)]
 pub(crate) mod verbs;
 
+pub use bulk::Piece;
+pub(crate) use bulk::{Bulk, Direction};
 pub(crate) use carrier::{Carrier, Offer, Step, Terms};
 pub(crate) use link::{Action, Borrowed, Link, Operation};
 
 /// How a peer broke the protocol.
 pub(crate) type Violation = &'static str;
+
+/// Something that blocks, which a link has the control thread do.
+pub(crate) type Errand = Box<dyn FnOnce() + Send>;
 
 /// Has the compiler lay the branch that calls it out of the way.
 #[cold]

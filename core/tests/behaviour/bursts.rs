@@ -12,6 +12,7 @@ tests! {
         a_panic_in_the_middle_of_a_burst_repeats_and_loses_nothing,
         keeping_stops_a_burst_at_the_connections_share,
         old_contents_of_the_ring_never_pass_for_a_frame,
+        by_default_only_an_endpoints_first_rings_are_large,
         a_lone_message_is_there_at_the_next_poll_after_a_stream;
 }
 
@@ -91,7 +92,7 @@ fn a_pause_or_an_abort_takes_effect_in_the_middle_of_a_burst(net: &Net) {
     for (first, last) in [(0, 0), (20, 21), (40, 55)] {
         pair.send(first..first + 20);
         assert_eq!(pair.poll(pause_at(last)), Vec::from_iter(first..=last));
-        assert_eq!(pair.poll(|_, _| {}), []);
+        assert!(pair.poll(|_, _| {}).is_empty());
         pair.receiver.resume(pair.receiving);
         assert_eq!(pair.poll(|_, _| {}), Vec::from_iter(last + 1..first + 20));
     }
@@ -120,7 +121,7 @@ fn keeping_stops_a_burst_at_the_connections_share(net: &Net) {
     let (mut pair, mut kept) = (Pair::new(net, "connection.loan_bytes=4KiB"), Vec::new());
     pair.send(0..20);
     assert_eq!(pair.poll(|endpoint, message| kept.push(endpoint.keep(message))), [0, 1, 2, 3, 4]);
-    assert_eq!(pair.poll(|_, _| {}), []);
+    assert!(pair.poll(|_, _| {}).is_empty());
     kept.clear();
     assert_eq!(pair.poll(|_, _| {}), Vec::from_iter(5..20));
 }
@@ -157,4 +158,16 @@ fn a_lone_message_is_there_at_the_next_poll_after_a_stream(net: &Net) {
         pair.send(7..8);
         assert_eq!(pair.poll(|_, _| {}), [7]);
     }
+}
+
+fn by_default_only_an_endpoints_first_rings_are_large(net: &Net) {
+    let (server, mut client) = (net.server("", Node::echo), Node::new(""));
+    client.endpoint = Endpoint::new(&sidelane::Config::default()).unwrap();
+    let conns = [(); 9].map(|()| client.dial(&server.address));
+    server.freeze();
+    let room = conns.map(|conn| client.fill(conn, |_| vec![0; KIB - 8]));
+    assert_eq!(
+        room.map(usize::next_power_of_two),
+        [2048, 2048, 2048, 2048, 2048, 2048, 2048, 2048, 64]
+    );
 }

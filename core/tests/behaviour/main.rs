@@ -13,8 +13,13 @@
 
 mod budget;
 mod bursts;
+mod calls;
 mod connecting;
+mod counters;
 mod deaths;
+mod examples;
+mod fanout;
+mod handles;
 mod harness;
 mod host_limits;
 mod messages;
@@ -22,6 +27,7 @@ mod misbehaving;
 mod one_sided;
 mod redirecting;
 mod soak;
+mod transfers;
 mod two_hosts;
 mod workers;
 
@@ -30,6 +36,12 @@ fn main() {
         messages::tests(),
         bursts::tests(),
         one_sided::tests(),
+        transfers::tests(),
+        calls::tests(),
+        fanout::tests(),
+        handles::tests(),
+        counters::tests(),
+        examples::tests(),
         connecting::tests(),
         redirecting::tests(),
         workers::tests(),

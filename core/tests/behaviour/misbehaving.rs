@@ -21,6 +21,7 @@ tests! {
 
 const RING: usize = 1024;
 const PADDED: u64 = 1 << 39;
+const TAGGED: u64 = 1 << 63;
 const SEGMENT: usize = RING + (64 + 3) * KIB;
 
 fn hello() -> Vec<u8> {
@@ -110,13 +111,27 @@ fn put_frame(segment: &Region, position: usize, kind: u64, body_len: u64, body: 
     segment.mapping().write(RING + position, &word.to_le_bytes());
 }
 
+fn put_tag(segment: &Region, position: usize, [kind, number, serial]: [u64; 3]) {
+    let tag = [(kind | number << 32).to_le_bytes(), serial.to_le_bytes()].concat();
+    put_frame(segment, position, 1 | TAGGED | 16 << 32, 0, &tag);
+}
+
 fn loan(offset: u64, len: u32, number: u32) -> Vec<u8> {
     [&offset.to_le_bytes()[..], &len.to_le_bytes(), &number.to_le_bytes()].concat()
 }
 
 fn row_13_a_peer_that_breaks_the_rules_loses_only_its_own_connection(net: &Net) {
     type Misdeed = fn(&Region, &mut Node, ConnId);
-    let misdeeds: [(&str, Misdeed); 8] = [
+    let misdeeds: [(&str, Misdeed); 13] = [
+        ("wrong length", |ring, _, _| put_frame(ring, 0, 1 | TAGGED, 0, &[])),
+        ("no known kind", |ring, _, _| put_tag(ring, 0, [11, 0, 0])),
+        ("no such subscription", |ring, _, _| put_tag(ring, 0, [8, 0, 1])),
+        ("no known policy", |ring, _, _| put_tag(ring, 0, [5, 0, 3])),
+        ("out of order", |ring, node, conn| {
+            node.subscribe(conn, "prices", sidelane::Lag::Skip).unwrap();
+            put_tag(ring, 0, [7, 0, 10]);
+            put_tag(ring, 64, [8, 0, 11]);
+        }),
         ("longer than agreed", |ring, _, _| put_frame(ring, 0, 1, 0xff_ffff, &[])),
         ("longer than agreed", |ring, _, _| {
             put_frame(ring, 128, 1, 2049, &[]);

@@ -4,6 +4,7 @@
 //! `SIDELANE_TEST_BINARY` picks another build, and `SIDELANE_TEST_REMOTE` a server on another host.
 
 mod files;
+mod living;
 mod load;
 mod terminal;
 
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-const OPS: [&str; 4] = ["send", "write", "read", "atomic"];
+const OPS: [&str; 5] = ["send", "write", "read", "atomic", "call"];
 /// Each side of: nothing, a word, a ring's line, an inline write and packet, a whole check, a small
 /// message, a verbs chunk, and a window on hugepages.
 const SIZES: &str =

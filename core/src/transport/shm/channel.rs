@@ -31,17 +31,25 @@ use crate::{CloseReason, Credentials, Error, Policy, Rights, Window};
 /// Windows mapped for one connection, including those that its endpoint has yet to hear of.
 const MAX_IMPORTS: usize = 4096;
 
+/// The same for a pool in every process.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct PoolId(u64, u64);
+
+impl PoolId {
+    pub(crate) fn of(file: &OwnedFd) -> Result<Self, Error> {
+        let stat = rustix::fs::fstat(file).map_err(|cause| Error::os("look at a pool", cause))?;
+        Ok(Self(stat.st_dev, stat.st_ino))
+    }
+}
+
 /// The pools of peers, each mapped once however many connections use it.
 #[derive(Default)]
 pub(crate) struct Host {
-    pools: HashMap<(u64, u64), Weak<Mapping>>,
+    pools: HashMap<PoolId, Weak<Mapping>>,
 }
 
 impl Host {
-    fn map_pool(&mut self, file: &OwnedFd) -> Result<Arc<Mapping>, CloseReason> {
-        let stat =
-            rustix::fs::fstat(file).map_err(|cause| Error::os("look at the peer's pool", cause))?;
-        let identity = (stat.st_dev, stat.st_ino);
+    fn map_pool(&mut self, file: &OwnedFd, identity: PoolId) -> Result<Arc<Mapping>, CloseReason> {
         if let Some(pool) = self.pools.get(&identity).and_then(Weak::upgrade) {
             return Ok(pool);
         }
@@ -96,6 +104,7 @@ impl Channel {
         offer: &Offer,
         epoll: &Arc<OwnedFd>,
     ) -> Result<Self, CloseReason> {
+        offer.hello.window.as_ref().map_or(Ok(()), Window::check_shareable)?;
         let socket = socket::create().map_err(|cause| Error::os("create a socket", cause))?;
         match SocketAddrUnix::new(path).and_then(|address| rustix::net::connect(&socket, &address))
         {
@@ -153,7 +162,7 @@ impl Channel {
     ) -> Result<(), CloseReason> {
         let packet =
             [&[WINDOW, key.slot, key.rights.bits()], &key.generation.to_le_bytes()[..]].concat();
-        match self.socket.send(&packet, &[window.region().file().as_fd()]) {
+        match self.socket.send(&packet, &[window.file()?.as_fd()]) {
             // The hang-up will be reported in its turn.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => Ok(()),
             Err(cause) => Err(Error::os("pass a window to the peer", cause).into()),
@@ -237,7 +246,7 @@ impl Channel {
         segment: &OwnedFd,
     ) -> Result<(), CloseReason> {
         let pool = offer.port.pool.file();
-        let window = offer.hello.window.as_ref().map(|window| window.region().file());
+        let window = offer.hello.window.as_ref().map(Window::file).transpose()?;
         let files = [Some(segment), Some(&pool), Some(bell), window.as_deref()];
         match self
             .socket
@@ -267,11 +276,16 @@ impl Channel {
         let segment = Some(1_usize << theirs.depth.min(40))
             .filter(|ring| *ring >= (4 * terms.small_message).max(4096))
             .and_then(|ring| Segment::new(mapping, ring, terms.small_message))
-            .filter(|segment| segment.load(layout::VERSION, Ordering::Relaxed) == VERSION.into())
+            .filter(|segment| {
+                segment.load(layout::VERSION, Ordering::Relaxed) == u64::from(VERSION)
+            })
             .ok_or(CloseReason::Protocol(
                 "the peer's segment is too short, or of another version",
             ))?;
-        let anchor = Anchor { pool: host.map_pool(&next()?)?, _socket: self.socket.share() };
+        let pool = next()?;
+        let pool_id = PoolId::of(&pool)?;
+        let anchor =
+            Anchor { pool: host.map_pool(&pool, pool_id)?, pool_id, _socket: self.socket.share() };
         let bells = Bells::new(bell, next()?)?;
         let operations = offer.port.settings.operations;
         let mut link = Link::new(half, segment, bells, anchor, operations);

@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use crate::Credentials;
 use crate::config::Settings;
 
-pub(super) fn of_peer(socket: BorrowedFd<'_>) -> io::Result<Credentials> {
+pub(crate) fn of_peer(socket: BorrowedFd<'_>) -> io::Result<Credentials> {
     // `struct ucred` is three 32-bit words. The pid is 0 when it is in a namespace unseen from here.
     let [pid, uid, gid] = words(socket, libc::SO_PEERCRED)?[..] else {
         return Err(io::ErrorKind::InvalidData.into());

@@ -6,23 +6,27 @@ use std::sync::Arc;
 use sidelane_mempool::{Mapping, Pool};
 
 use super::bell::{Ringer, Sleeper};
+use super::channel::PoolId;
 use super::layout::{LINE, Words};
 use super::loans::{Borrowings, Lent};
 use super::messages::Messages;
 use super::one_sided::{self, Import, Imports};
 use super::pace::Pace;
+use super::probe::Probe;
 use super::ring::{Reader, Shape, Sighting, Writer};
 use super::segment::{self, Lookout, Segment};
 use super::socket::{Bells, Socket};
+use crate::stats::ConnMeters;
 use crate::transport::frame::{self, Frame, Grant, Incoming, Loan};
-use crate::transport::{Borrowed, Operation, Violation, unlikely};
+use crate::transport::{Borrowed, Bulk, Operation, Violation, unlikely};
 use crate::window::WindowKey;
-use crate::{CloseReason, Outcome, Result, SharedBuf};
+use crate::{CloseReason, Error, Outcome, Result, SharedBuf};
 
 /// What a borrowed message needs to stay valid: the peer's pool mapped, and the socket open,
 /// because its hang-up tells the peer that its buffers are free.
 pub(crate) struct Anchor {
     pub(super) pool: Arc<Mapping>,
+    pub(super) pool_id: PoolId,
     pub(super) _socket: Arc<Socket>,
 }
 
@@ -55,6 +59,8 @@ struct Rest {
     imports: Imports,
     done: VecDeque<(u64, Result<Outcome>)>,
     max_operations: usize,
+    bulks: VecDeque<Bulk>,
+    is_halted: bool,
 }
 
 impl Link {
@@ -74,6 +80,8 @@ impl Link {
             imports: Imports::default(),
             done: VecDeque::with_capacity(max_operations),
             max_operations,
+            bulks: VecDeque::new(),
+            is_halted: false,
         };
         Self {
             writer: Writer::new(&ours),
@@ -188,10 +196,16 @@ impl Link {
         Ok(self.theirs.cutter().parts_at(position))
     }
 
-    /// The small messages at the head of the ring, which stay in place as long.
+    /// Whether the small message that was last taken or found is tagged.
     #[inline(always)]
-    pub(crate) fn messages(&mut self) -> Option<Messages<'_>> {
-        self.find_message().ok()?;
+    pub(crate) fn is_at_tagged(&self) -> bool {
+        self.shape.is_tagged()
+    }
+
+    /// The small messages at the head of the ring that are tagged, or are not, which stay in place as long.
+    #[inline(always)]
+    pub(crate) fn messages(&mut self, are_tagged: bool) -> Option<Messages<'_>> {
+        self.find_message().ok().filter(|()| self.is_at_tagged() == are_tagged)?;
         Some(Messages::new(&self.theirs, self.shape, self.reader.position()))
     }
 
@@ -289,6 +303,40 @@ impl Link {
         !self.rest.done.is_empty()
     }
 
+    pub(crate) fn begin_bulk(&mut self, bulk: Bulk) {
+        self.rest.bulks.push_back(bulk);
+    }
+
+    pub(crate) fn bulk(&self, at: usize) -> Option<&Bulk> {
+        self.rest.bulks.get(at)
+    }
+
+    pub(crate) fn advance_bulk(&mut self) -> Option<(u64, Result<()>)> {
+        let Rest { bulks, imports, is_halted, .. } = &mut *self.rest;
+        let bulk = bulks.front_mut()?;
+        let result = match is_halted {
+            true => Err(Error::Interrupted),
+            false => imports.copy_some(&self.ours, &self.theirs, bulk),
+        };
+        let has_ended = result.is_err() || bulk.is_complete();
+        Some((has_ended.then(|| bulks.pop_front())??.token, result))
+    }
+
+    pub(crate) fn show_levels(&self, meters: &ConnMeters) {
+        meters.lent_bytes.set(self.rest.lent.bytes() as u64);
+    }
+
+    pub(crate) fn probe(&self) -> Probe {
+        Probe { ours: self.ours.view(), theirs: self.theirs.view() }
+    }
+
+    /// Has the link seem full, or no longer, if its peer has this pool.
+    pub(crate) fn jam(&mut self, pool: PoolId, is_jammed: bool) {
+        if self.rest.anchor.pool_id == pool {
+            self.writer.jam(is_jammed);
+        }
+    }
+
     #[inline]
     pub(crate) fn tend(&mut self, pool: &mut Pool, _held: usize) -> Result<(), CloseReason> {
         self.reclaim(pool);
@@ -305,12 +353,19 @@ impl Link {
         true
     }
 
+    pub(crate) fn untaken_bytes(&self) -> usize {
+        let unread = self.backlog().map_or(0, |read| self.writer.position().saturating_sub(read));
+        unread as usize + self.rest.lent.bytes()
+    }
+
     pub(crate) fn backlog(&self) -> Option<u64> {
         self.writer.backlog(&self.theirs)
     }
 
     /// Nothing is ever in flight.
-    pub(crate) fn halt(&mut self) {}
+    pub(crate) fn halt(&mut self) {
+        self.rest.is_halted = true;
+    }
 
     #[inline]
     pub(crate) fn has_frame(&self) -> bool {

@@ -33,6 +33,11 @@ impl Lent {
         self.bytes == 0
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
     pub(super) fn has_room(&self, limit: usize) -> bool {
         self.bytes <= limit && self.out != [u64::MAX; 4]
     }

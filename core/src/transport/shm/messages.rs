@@ -30,7 +30,7 @@ impl<'a> Messages<'a> {
         parts
     }
 
-    /// Whether a valid small message follows.
+    /// Whether a valid small message follows, which is tagged if the last was.
     ///
     /// One that is shaped like the last takes a single comparison. Nothing then depends on the
     /// loaded word, so the CPU runs on to the messages behind it while its line is on its way.
@@ -42,8 +42,8 @@ impl<'a> Messages<'a> {
         }
         unlikely();
         let Some((frame, shape)) = sighting.message() else { return false };
-        self.shape = shape;
-        self.cutter.adjust(frame)
+        std::mem::replace(&mut self.shape, shape).is_tagged() == shape.is_tagged()
+            && self.cutter.adjust(frame)
     }
 
     #[inline(always)]

@@ -11,9 +11,14 @@ use sidelane_mempool::{Access, Mapping};
 use super::layout::{CHANGING, GRANTED, Words};
 use crate::control::Ticket;
 use crate::transport::frame::Grant;
-use crate::transport::{Action, Operation, Violation};
+use crate::transport::{Action, Bulk, Direction, Operation, Piece, Violation};
 use crate::window::{WindowKey, compare_swap};
 use crate::{Error, Outcome, Result};
+
+/// A scattered transfer keeps the endpoint's other work waiting for some microseconds at a time.
+const BYTES_IN_A_TURN: usize = 128 << 10;
+/// A shorter piece takes about as long.
+const LEAST_PIECE: usize = 512;
 
 /// The memory of a peer's window, mapped by the control thread.
 pub(crate) struct Import {
@@ -50,6 +55,38 @@ impl Imports {
         }
     }
 
+    #[inline]
+    fn mapping(&self, key: &WindowKey) -> Result<&Mapping> {
+        let import = self.get(key.slot).filter(|import| import.shipped <= key.generation);
+        let mapping = import.map(|import| &import.mapping).filter(|mapping| holds(mapping, key));
+        mapping.ok_or(Error::Revoked)
+    }
+
+    /// Does one turn's share of a scattered transfer.
+    pub(super) fn copy_some<W: Words>(&self, ours: &W, theirs: &W, bulk: &mut Bulk) -> Result<()> {
+        let (key, direction, window) = (bulk.key, bulk.direction, self.mapping(&bulk.key)?);
+        let mut copy = || {
+            let mut allowance = BYTES_IN_A_TURN;
+            while allowance > 0
+                && let Some(Piece { local, remote, len }) = bulk.take(allowance)
+            {
+                match direction {
+                    Direction::Read => bulk.local.mapping().copy_from(local, window, remote, len),
+                    Direction::Write => window.copy_from(remote, bulk.local.mapping(), local, len),
+                }
+                bulk.moved += len;
+                allowance = allowance.saturating_sub(len.max(LEAST_PIECE));
+            }
+        };
+        match direction {
+            Direction::Write => change(ours, theirs, &key, copy),
+            Direction::Read => {
+                copy();
+                is_granted(theirs, &key).then_some(()).ok_or(Error::Revoked)
+            }
+        }
+    }
+
     pub(super) fn perform<W: Words>(
         &self,
         ours: &W,
@@ -57,9 +94,7 @@ impl Imports {
         operation: Operation,
     ) -> Result<Outcome> {
         let Operation { key, offset, action, .. } = operation;
-        let import = self.get(key.slot).filter(|import| import.shipped <= key.generation);
-        let mapping = import.map(|import| &import.mapping).filter(|mapping| holds(mapping, &key));
-        let mapping = mapping.ok_or(Error::Revoked)?;
+        let mapping = self.mapping(&key)?;
         match action {
             Action::Read(mut buf) => {
                 mapping.read(offset, &mut buf);

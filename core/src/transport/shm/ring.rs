@@ -11,12 +11,12 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{CREDIT, LINE, PROGRESS, Words};
-use crate::transport::frame::{Frame, KIND_MASK, MESSAGE, WORD};
+use crate::transport::frame::{Frame, KIND_MASK, MESSAGE, TAGGED_BIT, WORD};
 use crate::transport::{Violation, unlikely};
 
 /// Held back from a frame's content: its word and padding, the closing frame, and the word after
 /// that, which a commit may have to clear.
-const RESERVE: u64 = 3 * LINE as u64;
+pub(super) const RESERVE: u64 = 3 * LINE as u64;
 
 /// This much with no flush between is a burst.
 const BURST: u64 = 8 * LINE as u64;
@@ -52,25 +52,37 @@ pub(super) struct Writer {
     spacing: Spacing,
     flushed: u64,
     bad_credit: bool,
+    is_jammed: bool,
 }
 
 impl Writer {
     pub(super) fn new(ours: &impl Words) -> Self {
         let limit = ours.ring() - RESERVE;
         let checkpoint = limit.min(BURST);
-        Self { position: 0, limit, checkpoint, spacing: PADDED, flushed: 0, bad_credit: false }
+        Self {
+            position: 0,
+            limit,
+            checkpoint,
+            spacing: PADDED,
+            flushed: 0,
+            bad_credit: false,
+            is_jammed: false,
+        }
     }
 
     /// Whether this much content fits, with nothing to be looked at or changed first.
     #[inline(always)]
     pub(super) fn fits_plainly(&self, content_len: usize) -> bool {
-        self.position + content_len as u64 <= self.checkpoint
+        (self.position + content_len as u64) < self.checkpoint
     }
 
     #[inline]
     pub(super) fn fits<W: Words>(&mut self, ours: &W, theirs: &W, content_len: usize) -> bool {
         let end = self.position + content_len as u64;
-        if end > self.limit {
+        if end >= self.limit {
+            if self.is_jammed {
+                return false;
+            }
             match theirs.load(CREDIT, Acquire) {
                 credit if credit <= self.position => self.limit = credit + ours.ring() - RESERVE,
                 _ => self.bad_credit = true,
@@ -113,6 +125,11 @@ impl Writer {
         self.position
     }
 
+    /// Has the ring seem full, for a simulation.
+    pub(super) fn jam(&mut self, is_jammed: bool) {
+        (self.limit, self.checkpoint, self.is_jammed) = (0, 0, is_jammed);
+    }
+
     pub(super) fn check(&self) -> Result<(), Violation> {
         if self.bad_credit { Err("the peer read further than was written") } else { Ok(()) }
     }
@@ -146,6 +163,11 @@ impl Shape {
     pub(super) fn end_from(self, position: u64) -> u64 {
         end_of(position, self.content_len, self.alignment)
     }
+
+    #[inline(always)]
+    pub(super) fn is_tagged(self) -> bool {
+        self.word & TAGGED_BIT != 0
+    }
 }
 
 impl Sighting {
@@ -176,7 +198,8 @@ impl Sighting {
     /// As [`frame`](Self::frame), if there is one and it is a small message.
     #[inline(always)]
     pub(super) fn message(self) -> Option<(Frame, Shape)> {
-        if kind_at(self.word, self.position) == MESSAGE.into() { Some(self.frame()) } else { None }
+        let is_message = kind_at(self.word, self.position) == u32::from(MESSAGE);
+        if is_message { Some(self.frame()) } else { None }
     }
 }
 

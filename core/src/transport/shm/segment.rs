@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use sidelane_mempool::{Access, Mapping};
 
 use super::layout::{RING, SKEW, SKEW_MASK, Words, segment_len};
+use super::probe::View;
 use crate::transport::frame::{Frame, WORD};
 
 pub(super) struct Segment {
@@ -107,6 +108,11 @@ impl Segment {
     pub(super) fn cutter(&self) -> Cutter<'_> {
         let Self { ring, mask, small_message, expected, .. } = *self;
         Cutter { ring, mask, small_message, cut: expected, mapped: PhantomData }
+    }
+
+    pub(super) fn view(&self) -> View {
+        let start = self.ring.addr() - self.start.addr();
+        View { mapping: self.mapping.clone(), start, ring: self.ring() }
     }
 
     #[cfg(any(test, fuzzing))]

@@ -162,9 +162,22 @@ impl Registered<Window> {
         ];
         let granted = rights.into_iter().filter(|(right, _)| window.rights().contains(*right));
         let flags = granted.fold(access::IBV_ACCESS_LOCAL_WRITE, |flags, (_, flag)| flags | flag);
-        let range = (window.region().mapping().as_ptr(), window.size());
+        let range = (window.mapping().as_ptr(), window.size());
         // SAFETY: it is the window's own range, which is only ever reached by racy copies.
         unsafe { Self::new(domain, window.clone(), range, flags) }
+    }
+}
+
+impl Registered<()> {
+    /// This side's end of scattered transfers, which no peer can name.
+    ///
+    /// # Safety
+    ///
+    /// The result must drop before `mapping` does.
+    pub(super) unsafe fn local(domain: &Arc<Domain>, mapping: &Mapping) -> Result<Self> {
+        let range = (mapping.as_ptr(), mapping.size());
+        // SAFETY: the caller keeps the range mapped, and it gets no remote access.
+        unsafe { Self::new(domain, (), range, access::IBV_ACCESS_LOCAL_WRITE) }
     }
 }
 

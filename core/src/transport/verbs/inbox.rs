@@ -80,7 +80,9 @@ impl Inbox {
     #[cold]
     fn announce(&mut self, packet: &[u8]) -> Result<(), Violation> {
         let (frame, content) = packet::frame_at(packet, HEADER, self.terms.small_message)?;
-        if frame.kind != frame::LOAN || HEADER + packet::span(content.len()) != packet.len() {
+        if frame.kind & frame::KIND_MASK != frame::LOAN
+            || HEADER + packet::span(content.len()) != packet.len()
+        {
             return Err("a loan is not alone in its packet");
         }
         self.announced.push_back(Loan::decode(frame.over(content).body, self.terms.max_receive)?);
@@ -178,6 +180,10 @@ impl Inbox {
         self.short_of_pool_since =
             self.short_of_pool_since.or(Some(now)).filter(|_| self.is_short_of_pool);
         self.short_of_pool_since
+    }
+
+    pub(super) fn packets(&self) -> usize {
+        self.packets.len()
     }
 
     #[inline(always)]

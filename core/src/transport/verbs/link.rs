@@ -7,14 +7,16 @@ use std::sync::atomic::Ordering;
 use sidelane_mempool::Pool;
 
 use super::Completion;
+use super::bulk::Bulks;
 use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::packet::{Frames, Header};
 use super::queue_pair::{Place, QueuePair};
 use super::transfer::Transfer;
 use crate::control::{Port, millis};
+use crate::stats::ConnMeters;
 use crate::transport::frame::{self, Frame, Grant, Incoming, Loan};
-use crate::transport::{Borrowed, Operation, Terms, Violation};
+use crate::transport::{Borrowed, Bulk, Errand, Operation, Terms, Violation};
 use crate::{CloseReason, Error, Outcome, Result, SharedBuf};
 
 pub(crate) struct Link {
@@ -28,6 +30,7 @@ pub(crate) struct Link {
     /// The token and starting time of each operation that has no result yet.
     unfinished: VecDeque<(u64, u64)>,
     started: usize,
+    bulks: Bulks,
     probed_at: u64,
     port: Arc<Port>,
 }
@@ -42,6 +45,7 @@ impl Link {
             transfers: VecDeque::with_capacity(port.settings.operations),
             unfinished: VecDeque::with_capacity(port.settings.operations),
             started: 0,
+            bulks: Bulks::default(),
             probed_at: port.stamp_time(),
             port,
         }
@@ -146,10 +150,10 @@ impl Link {
         self.outbox.lent_bytes() <= limit && self.has_room()
     }
 
-    pub(crate) fn lend(&mut self, header: &[u8], buf: SharedBuf, offset: usize) {
+    pub(crate) fn lend(&mut self, kind: u8, header: &[u8], buf: SharedBuf, offset: usize) {
         let pool = &self.qp.lane.pool;
         let loan = Loan { place: pool.address + offset as u64, len: buf.len(), key: pool.rkey };
-        self.outbox.put_loan(&mut self.qp, (frame::LOAN, header, &loan.encode()), buf);
+        self.outbox.put_loan(&mut self.qp, (kind, header, &loan.encode()), buf);
         self.post(true);
     }
 
@@ -235,6 +239,29 @@ impl Link {
         !self.unfinished.is_empty()
     }
 
+    pub(crate) fn begin_bulk(&mut self, bulk: Bulk) {
+        self.bulks.begin(bulk, &self.qp);
+    }
+
+    pub(crate) fn bulk(&self, at: usize) -> Option<&Bulk> {
+        self.bulks.get(at)
+    }
+
+    pub(crate) fn advance_bulk(&mut self) -> Option<(u64, Result<()>)> {
+        self.bulks.advance(&mut self.qp)
+    }
+
+    pub(crate) fn take_errand(&mut self) -> Option<Errand> {
+        self.bulks.errands.pop_front()
+    }
+
+    pub(crate) fn show_levels(&self, meters: &ConnMeters) {
+        meters.lent_bytes.set(self.outbox.lent_bytes() as u64);
+        meters.credits.set(self.outbox.credits_left() as u64);
+        meters.packets_out.set(self.outbox.packets() as u64);
+        meters.packets_in.set(self.inbox.packets() as u64);
+    }
+
     #[inline]
     pub(crate) fn tend(&mut self, pool: &mut Pool, held: usize) -> Result<(), CloseReason> {
         if self.inbox.has_loans() && self.qp.failure.is_none() {
@@ -256,6 +283,10 @@ impl Link {
         self.outbox.is_settled(&self.qp)
     }
 
+    pub(crate) fn untaken_bytes(&self) -> usize {
+        self.outbox.untaken_bytes()
+    }
+
     pub(crate) fn backlog(&self) -> Option<u64> {
         self.outbox.backlog()
     }
@@ -272,6 +303,8 @@ impl Link {
             |since: u64| polled.saturating_sub(since) > millis(settings.operation_timeout);
         if self.unfinished.front().is_some_and(|(_, started)| is_overdue(*started)) {
             self.qp.fail(CloseReason::TimedOut("an operation took longer than timeouts.operation"));
+        } else if self.bulks.standing_since(now).is_some_and(is_overdue) {
+            self.qp.fail(CloseReason::TimedOut("a transfer stood still for timeouts.operation"));
         } else if self.inbox.short_of_pool_since(now).is_some_and(is_overdue) {
             self.qp.fail(CloseReason::TimedOut(
                 "the pool had no room for a message within timeouts.operation; raise pool.size",

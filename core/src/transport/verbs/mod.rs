@@ -3,6 +3,7 @@
 //! Frames travel in SENDs, several to a packet under load. A large message is announced by a
 //! frame, and READ by the receiver from pool to pool.
 
+mod bulk;
 mod channel;
 mod cm;
 mod device;
@@ -15,6 +16,7 @@ mod queue_pair;
 mod sys;
 mod transfer;
 
+pub(crate) use bulk::LocalKeys;
 pub(crate) use channel::Channel;
 pub(crate) use cm::{CmEvent, CmId};
 pub(crate) use device::{Batch, Completion, Lane};

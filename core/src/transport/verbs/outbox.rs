@@ -83,6 +83,15 @@ impl Outbox {
         self.packets() <= self.credits
     }
 
+    pub(super) fn credits_left(&self) -> usize {
+        self.credits - self.posted()
+    }
+
+    /// A packet counts as full.
+    pub(super) fn untaken_bytes(&self) -> usize {
+        self.packets() * self.capacity + self.lent_bytes
+    }
+
     pub(super) fn lent_bytes(&self) -> usize {
         self.lent_bytes
     }

@@ -6,7 +6,7 @@
 //! would not: a slot is free only once a later signalled request has completed.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::{mem, ptr, slice};
 
 use sidelane_mempool::{Mapping, Region, RegionOptions};
@@ -16,7 +16,7 @@ use super::device::{Completion, Lane, Registered, pinning_error};
 use super::packet;
 use super::sys::{self, ibv_send_flags as flags, ibv_wr_opcode as opcode, status};
 use crate::control::next_serial;
-use crate::transport::Offer;
+use crate::transport::{Errand, Offer};
 use crate::{CloseReason, ConnId, Error, Policy, Result};
 
 /// One request in this many asks for a completion.
@@ -78,6 +78,8 @@ pub(super) struct QueuePair {
     buffers: Registered<Mapping>,
     pub(super) lane: Arc<Lane>,
     id: Arc<CmId>,
+    /// Run by the drop, or before it by an errand.
+    destruction: Arc<Once>,
 }
 
 // SAFETY: a queue pair may be used from any thread. It is only dropped on the control thread.
@@ -123,6 +125,7 @@ impl QueuePair {
             buffers,
             lane: lane.clone(),
             id: id.clone(),
+            destruction: Arc::new(Once::new()),
         };
         let created =
             pair.create(INLINE).or_else(|_| pair.create(LEAST_INLINE)).or_else(|_| pair.create(0));
@@ -220,6 +223,11 @@ impl QueuePair {
         self.failure.is_none() && self.posted - self.retired < self.depth - CONTROL_SLOTS
     }
 
+    /// Scattered transfers leave a slot for each credit too, so that messages pass them.
+    pub(super) fn can_scatter(&self) -> bool {
+        self.failure.is_none() && self.posted - self.retired < self.operations as u64 + SIGNAL_EVERY
+    }
+
     /// The number that [`has_completed`](Self::has_completed) knows the latest request by.
     pub(super) fn latest(&self) -> u64 {
         self.posted
@@ -256,7 +264,14 @@ impl QueuePair {
     ///
     /// `local` must be `len` registered bytes that nothing else touches, or for a write changes,
     /// until the request has completed or the queue pair is dropped.
-    pub(super) unsafe fn transfer(&mut self, verb: Verb, local: Place, remote: Place, len: usize) {
+    pub(super) unsafe fn transfer(
+        &mut self,
+        verb: Verb,
+        local: Place,
+        remote: Place,
+        len: usize,
+        signal: bool,
+    ) {
         let (remote_addr, rkey) = (remote.address, remote.key);
         let (code, operands) = match verb {
             Verb::Read => (opcode::IBV_WR_RDMA_READ, None),
@@ -274,7 +289,7 @@ impl QueuePair {
             None => request.wr.rdma = sys::rdma_t { remote_addr, rkey },
         }
         // SAFETY: the caller's promise.
-        unsafe { self.post(request, local, len, true) };
+        unsafe { self.post(request, local, len, signal) };
     }
 
     /// # Safety
@@ -338,17 +353,35 @@ impl QueuePair {
     pub(super) fn fail(&mut self, reason: CloseReason) {
         self.failure.get_or_insert(reason);
     }
+
+    /// Destroys a failed queue pair ahead of its drop, which alone ends all that it has posted.
+    pub(super) fn demolition(&self) -> Errand {
+        assert!(self.failure.is_some(), "only a failure stops all posting");
+        let (id, destruction) = (self.id.clone(), self.destruction.clone());
+        Box::new(move || destroy(&id, &destruction))
+    }
+
+    pub(super) fn is_destroyed(&self) -> bool {
+        self.destruction.is_completed()
+    }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
         if !self.qp.is_null() {
-            self.id.disconnect();
-            // SAFETY: the id has this queue pair. When the call returns, the card is done with it.
-            unsafe { sys::rdma_destroy_qp(self.id.as_ptr()) };
+            destroy(&self.id, &self.destruction);
         }
         self.lane.retire(self.depth as usize + self.receive_buffers);
     }
+}
+
+fn destroy(id: &CmId, destruction: &Once) {
+    destruction.call_once(|| {
+        id.disconnect();
+        // SAFETY: the id has the queue pair, on which nothing is posted any more. When the call
+        // returns, the card is done with it.
+        unsafe { sys::rdma_destroy_qp(id.as_ptr()) };
+    });
 }
 
 fn scatter(place: Place, len: usize) -> sys::ibv_sge {

@@ -12,7 +12,7 @@ use crate::transport::Action;
 
 /// The most bytes in one request. Soft-RoCE refuses more than 8 MiB, and at this size a card's
 /// cost for each request is already lost in the time on the wire.
-const CHUNK: usize = 1 << 20;
+pub(super) const CHUNK: usize = 1 << 20;
 
 pub(super) struct Transfer {
     action: Action,
@@ -60,7 +60,7 @@ impl Transfer {
             let chunk = CHUNK.min(len - self.posted_bytes);
             // SAFETY: the bytes are in the registered pool or are this operation's result word, and
             // by the invariant nothing else gets at them while the request is outstanding.
-            unsafe { qp.transfer(verb, onward(local), onward(self.remote), chunk) };
+            unsafe { qp.transfer(verb, onward(local), onward(self.remote), chunk, true) };
             self.posted_bytes += chunk;
             self.last_request = (self.posted_bytes == len).then(|| qp.latest());
         }

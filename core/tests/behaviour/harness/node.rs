@@ -1,12 +1,12 @@
 //! An endpoint that a test can drive one step at a time.
 
 use std::collections::VecDeque;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::time::{Duration, Instant};
 
 use sidelane::{
-    Buf, CloseReason, ConnId, Endpoint, Error, Event, Hello, KeptMessage, Outcome, RemoteWindow,
-    Request,
+    Buf, CallError, CloseReason, ConnId, Ending, Endpoint, Error, Event, Hello, KeptMessage,
+    Outcome, RemoteWindow, Request, Responder,
 };
 
 use super::{DEADLINE, config};
@@ -28,6 +28,17 @@ pub enum Seen {
     Stalled,
     Resumed,
     Draining(ConnId),
+    Transferred(u64, sidelane::Result<()>),
+    Call(Responder, u32, KeptMessage),
+    Response(u64, Result<KeptMessage, CallError>),
+    Cancelled(Responder),
+    Subscribed(u64),
+    Published(u64, KeptMessage),
+    Missed(Range<u64>),
+    Unsubscribed(Ending),
+    Joined(ConnId),
+    Left(ConnId, Ending),
+    TopicReady,
 }
 
 pub struct Node {
@@ -90,6 +101,23 @@ impl Node {
                 Event::Stalled { .. } => Seen::Stalled,
                 Event::Resumed { .. } => Seen::Resumed,
                 Event::Draining { conn, .. } => Seen::Draining(conn),
+                Event::Transferred { token, result, .. } => Seen::Transferred(token, result),
+                Event::Call { responder, method, body, .. } => {
+                    Seen::Call(responder, method, endpoint.keep(body))
+                }
+                Event::Response { token, result, .. } => {
+                    Seen::Response(token, result.map(|body| endpoint.keep(body)))
+                }
+                Event::Cancelled { responder, .. } => Seen::Cancelled(responder),
+                Event::Subscribed { first, .. } => Seen::Subscribed(first),
+                Event::Published { sequence, message, .. } => {
+                    Seen::Published(sequence, endpoint.keep(message))
+                }
+                Event::Missed { sequences, .. } => Seen::Missed(sequences),
+                Event::Unsubscribed { reason, .. } => Seen::Unsubscribed(reason),
+                Event::Joined { conn, .. } => Seen::Joined(conn),
+                Event::Left { conn, reason, .. } => Seen::Left(conn, reason),
+                Event::TopicReady { .. } => Seen::TopicReady,
                 Event::PoolReady => Seen::Other(Event::PoolReady),
                 Event::Drained => Seen::Other(Event::Drained),
                 other => panic!("unknown event {other:?}"),
@@ -243,6 +271,20 @@ impl Node {
         assert!(echo == body, "the echo of {} bytes differs", body.len());
     }
 
+    #[track_caller]
+    pub fn next_call(&mut self) -> (Responder, u32, KeptMessage) {
+        wait_for!(self, Seen::Call(responder, method, body) => (responder, method, body))
+    }
+
+    #[track_caller]
+    pub fn response(&mut self) -> (u64, Result<Vec<u8>, CallError>) {
+        wait_for!(self, Seen::Response(token, result) => (token, result.map(|body| body.to_vec())))
+    }
+
+    pub fn counters(&self) -> sidelane::stats::Worker {
+        self.stats().snapshot().workers.remove(0)
+    }
+
     pub fn buf(&mut self, bytes: &[u8]) -> Buf {
         let mut buf = self.alloc(bytes.len()).unwrap();
         buf.copy_from_slice(bytes);
@@ -280,6 +322,7 @@ impl Node {
                 Some(Seen::Message(conn, header, body)) => {
                     drop(self.insist(|endpoint| endpoint.send_with_header(conn, &header, &body)))
                 }
+                Some(Seen::Call(responder, _, body)) => drop(self.respond(responder, &body)),
                 _ => {}
             }
         }

@@ -1,66 +1,20 @@
 //! Memory opened to peers, as its owner and as a peer see it.
 
+mod remote;
+mod rights;
+
 use std::fmt;
-use std::ops::BitOr;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use sidelane_mempool::{Access, Region, RegionOptions};
+pub use remote::RemoteWindow;
+pub(crate) use remote::WindowKey;
+pub use rights::Rights;
+use sidelane_mempool::{Mapping, Region, RegionOptions};
 
 use crate::control::next_serial;
-use crate::{Backing, ConnId, Error, Policy, Result};
-
-/// What peers may do to a window. Combine them with `|`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Rights(u8);
-
-impl Rights {
-    /// One-sided reads.
-    pub const READ: Self = Self(1);
-    /// One-sided writes.
-    pub const WRITE: Self = Self(2);
-    /// Compare-and-swap and fetch-and-add.
-    pub const ATOMIC: Self = Self(4);
-    /// All three.
-    pub const ALL: Self = Self(7);
-
-    /// Whether all of `other` is included.
-    pub fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-
-    pub(crate) fn can_change(self) -> bool {
-        self.contains(Self::WRITE) || self.contains(Self::ATOMIC)
-    }
-
-    pub(crate) fn access(self) -> Access {
-        if self.can_change() { Access::ReadWrite } else { Access::Read }
-    }
-
-    pub(crate) fn bits(self) -> u8 {
-        self.0
-    }
-
-    pub(crate) fn from_bits(bits: u8) -> Self {
-        Self(bits & Self::ALL.0)
-    }
-}
-
-impl BitOr for Rights {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
-}
-
-impl fmt::Debug for Rights {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let all = [(Self::READ, "READ"), (Self::WRITE, "WRITE"), (Self::ATOMIC, "ATOMIC")];
-        let held = all.iter().filter(|(right, _)| self.contains(*right)).map(|(_, name)| *name);
-        f.write_str(&held.collect::<Vec<_>>().join(" | "))
-    }
-}
+use crate::{Backing, Error, Policy, Refused, Result};
 
 const UNCLAIMED: u64 = 0;
 /// The atomics of every CPU, and of cards that report `IBV_ATOMIC_GLOB`, agree with each other.
@@ -68,7 +22,7 @@ pub(crate) const CPU_ATOMICS: u64 = u64::MAX;
 const SEVERAL_ENDPOINTS: u64 = u64::MAX;
 const BEING_REVOKED: u64 = u64::MAX - 1;
 
-/// Zeroed memory that can be opened to peers, in a [`Hello`](crate::Hello) or with
+/// Memory that can be opened to peers, in a [`Hello`](crate::Hello) or with
 /// [`Endpoint::send_window`](crate::Endpoint::send_window).
 ///
 /// Peers may be writing to it at any time, so it is reached by copying. A copy that races with a
@@ -77,8 +31,16 @@ const BEING_REVOKED: u64 = u64::MAX - 1;
 #[derive(Clone)]
 pub struct Window(Arc<Inner>);
 
+enum Memory {
+    Shareable(Region),
+    Adopted(Mapping),
+}
+
 struct Inner {
-    region: Region,
+    /// Before the memory, so that they are dropped first.
+    #[cfg(verbs)]
+    local_keys: crate::transport::verbs::LocalKeys,
+    memory: Memory,
     len: usize,
     rights: Rights,
     /// Changes when the window moves to fresh pages.
@@ -95,29 +57,87 @@ impl Window {
     /// The longest window, in bytes.
     pub const MAX_LEN: usize = (1 << 48) - 1;
 
-    /// Obtains `len` bytes outside any pool, on hugepages if it is at least 2 MiB and the host has
+    /// Obtains `len` zeroed bytes outside any pool, on hugepages if it is at least 2 MiB and the host has
     /// them. This makes system calls, so keep it off a busy worker.
     ///
     /// # Errors
     ///
     /// For a length of 0, or when the host has too little memory.
     pub fn new(len: usize, rights: Rights) -> Result<Self> {
-        if !(1..=Self::MAX_LEN).contains(&len) {
-            let most = Self::MAX_LEN;
-            return Err(Error::Invalid(format!("a window needs 1 to {most} bytes, not {len}")));
-        }
+        Self::check_len(len)?;
         let mut options = RegionOptions::new(len);
         (options.name, options.peers) = ("sidelane-window", rights.access());
         options.hugepages = if len >= 2 << 20 { Policy::Prefer } else { Policy::Off };
-        Ok(Self(Arc::new(Inner {
-            region: Region::new(&options)?,
+        Ok(Self::over(Memory::Shareable(Region::new(&options)?), len, rights))
+    }
+
+    /// Makes a window of memory that the application has already, such as a `Vec<u8>`, with no copy.
+    /// [`into_memory`](Self::into_memory) gives it back.
+    ///
+    /// It can be opened to RDMA peers, and be this side's end of a
+    /// [scattered transfer](crate::Endpoint::read_many) on any transport. **It cannot be opened over
+    /// shared memory**, since Linux has no way to share private pages: that gives [`Error::Denied`].
+    ///
+    /// # Errors
+    ///
+    /// For a length of 0, and for [`Rights::ATOMIC`] on memory that is not aligned to 8 bytes. The
+    /// memory comes back with the error.
+    pub fn adopt<T: AsMut<[u8]> + Send + 'static>(
+        memory: T,
+        rights: Rights,
+    ) -> Result<Self, Refused<T>> {
+        let mapping = Mapping::adopt(memory);
+        let len = mapping.size();
+        let is_aligned = mapping.as_ptr().addr().is_multiple_of(8);
+        let error = match Self::check_len(len) {
+            Err(error) => error,
+            Ok(()) if rights.contains(Rights::ATOMIC) && !is_aligned => Error::Misaligned,
+            Ok(()) => return Ok(Self::over(Memory::Adopted(mapping), len, rights)),
+        };
+        Err(Refused { error, buf: mapping.into_owner().expect("it is from a T") })
+    }
+
+    /// Gives [adopted](Self::adopt) memory back. That works once its transfers have ended, it is
+    /// [revoked](crate::Endpoint::revoke) if it was opened, and no clone is left.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Denied`] until then, and if it was not adopted from a `T`. The window comes back.
+    pub fn into_memory<T: 'static>(self) -> Result<T, Refused<Self>> {
+        if !self.mapping().is_from::<T>() {
+            let error = Error::Denied("the window was not adopted from memory of this type");
+            return Err(Refused { error, buf: self });
+        }
+        let inner = Arc::try_unwrap(self.0).map_err(|inner| Refused {
+            error: Error::Denied(
+                "the window is in use; end its transfers, revoke it and drop its clones",
+            ),
+            buf: Self(inner),
+        })?;
+        #[cfg(verbs)]
+        drop(inner.local_keys);
+        let Memory::Adopted(mapping) = inner.memory else { unreachable!("it is from a T") };
+        Ok(mapping.into_owner().expect("it is from a T"))
+    }
+
+    fn check_len(len: usize) -> Result<()> {
+        let most = Self::MAX_LEN;
+        let error = || Error::Invalid(format!("a window needs 1 to {most} bytes, not {len}"));
+        (1..=most).contains(&len).then_some(()).ok_or_else(error)
+    }
+
+    fn over(memory: Memory, len: usize, rights: Rights) -> Self {
+        Self(Arc::new(Inner {
+            #[cfg(verbs)]
+            local_keys: Default::default(),
+            memory,
             len,
             rights,
             pages_id: next_serial().into(),
             atomics: UNCLAIMED.into(),
             grantor: UNCLAIMED.into(),
             is_exposed: false.into(),
-        })))
+        }))
     }
 
     /// The length in bytes.
@@ -131,9 +151,9 @@ impl Window {
         self.0.rights
     }
 
-    /// The pages that it is on.
-    pub fn backing(&self) -> Backing {
-        self.0.region.backing()
+    /// The pages that it is on, unless it was adopted.
+    pub fn backing(&self) -> Option<Backing> {
+        self.region().ok().map(Region::backing)
     }
 
     /// Copies bytes out.
@@ -144,7 +164,7 @@ impl Window {
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         check_range(offset, into.len(), self.size())?;
-        self.0.region.mapping().read(offset, into);
+        self.mapping().read(offset, into);
         Ok(())
     }
 
@@ -156,7 +176,7 @@ impl Window {
     #[inline]
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
         check_range(offset, from.len(), self.size())?;
-        self.0.region.mapping().write(offset, from);
+        self.mapping().write(offset, from);
         Ok(())
     }
 
@@ -181,7 +201,7 @@ impl Window {
     fn word(&self, offset: usize) -> Result<&AtomicU64> {
         check_word(offset, self.size())?;
         self.claim_atomics(CPU_ATOMICS)?;
-        Ok(self.0.region.mapping().atomic(offset))
+        Ok(self.mapping().atomic(offset))
     }
 
     /// Binds the window's atomics to one source, since two would not be atomic to each other.
@@ -235,7 +255,8 @@ impl Window {
     }
 
     pub(crate) fn note_exposure(&self) {
-        self.0.is_exposed.store(self.rights().can_change(), Ordering::SeqCst);
+        let is_exposed = self.rights().can_change() && self.region().is_ok();
+        self.0.is_exposed.store(is_exposed, Ordering::SeqCst);
     }
 
     pub(crate) fn is_exposed(&self) -> bool {
@@ -244,7 +265,7 @@ impl Window {
 
     pub(crate) fn move_to_fresh_pages(&self) -> Result<()> {
         self.0.pages_id.store(next_serial(), Ordering::SeqCst);
-        self.0.region.move_to_fresh_pages()?;
+        self.region()?.move_to_fresh_pages()?;
         self.0.is_exposed.store(false, Ordering::SeqCst);
         Ok(())
     }
@@ -253,8 +274,35 @@ impl Window {
         self.0.pages_id.load(Ordering::SeqCst)
     }
 
-    pub(crate) fn region(&self) -> &Region {
-        &self.0.region
+    fn region(&self) -> Result<&Region> {
+        match &self.0.memory {
+            Memory::Shareable(region) => Ok(region),
+            Memory::Adopted(_) => Err(Error::Denied(
+                "adopted memory cannot be opened over shared memory; \
+                 keep the data in a window from Window::new, or connect over RDMA",
+            )),
+        }
+    }
+
+    pub(crate) fn check_shareable(&self) -> Result<()> {
+        self.region().map(drop)
+    }
+
+    pub(crate) fn file(&self) -> Result<Arc<OwnedFd>> {
+        self.region().map(Region::file)
+    }
+
+    #[inline]
+    pub(crate) fn mapping(&self) -> &Mapping {
+        match &self.0.memory {
+            Memory::Shareable(region) => region.mapping(),
+            Memory::Adopted(mapping) => mapping,
+        }
+    }
+
+    #[cfg(verbs)]
+    pub(crate) fn local_keys(&self) -> &crate::transport::verbs::LocalKeys {
+        &self.0.local_keys
     }
 
     pub(crate) fn watch(&self) -> WindowWatch {
@@ -282,52 +330,6 @@ pub(crate) struct WindowWatch(Weak<Inner>);
 impl WindowWatch {
     pub(crate) fn is_gone(&self) -> bool {
         self.0.strong_count() == 0
-    }
-}
-
-/// A peer's window, for one-sided operations on the connection that it came by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RemoteWindow {
-    pub(crate) conn: ConnId,
-    pub(crate) key: WindowKey,
-}
-
-impl RemoteWindow {
-    /// The connection that it belongs to.
-    pub fn conn(&self) -> ConnId {
-        self.conn
-    }
-
-    /// The length in bytes.
-    pub fn size(&self) -> usize {
-        self.key.len
-    }
-
-    /// What this side may do.
-    pub fn rights(&self) -> Rights {
-        self.key.rights
-    }
-}
-
-/// One grant of a window, as it travels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct WindowKey {
-    pub(crate) address: u64,
-    pub(crate) len: usize,
-    pub(crate) rkey: u32,
-    /// Counts the connection's grants from 1.
-    pub(crate) generation: u32,
-    pub(crate) slot: u8,
-    pub(crate) rights: Rights,
-}
-
-impl WindowKey {
-    /// The most windows that one side can have open on a connection.
-    pub(crate) const SLOTS: usize = 64;
-
-    /// The key of the window in a hello, less what a card adds.
-    pub(crate) fn first(len: usize, rights: Rights) -> Self {
-        Self { address: 0, len, rkey: 0, generation: 1, slot: 0, rights }
     }
 }
 

@@ -1,6 +1,13 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+/// Far enough to mean never, and near enough to add to any instant.
+const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+pub(crate) fn deadline_after(now: Instant, delay: Duration) -> Instant {
+    now + delay.min(LONGEST)
+}
 
 /// Names a timer, so that it can be cancelled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,7 +18,7 @@ pub struct TimerId {
 
 /// Allocates only while the number of timers reaches a new height.
 #[derive(Default)]
-pub(super) struct Timers {
+pub(crate) struct Timers {
     /// Deadline, serial number and slot. A cancelled timer's entry stays, and no longer matches.
     queue: BinaryHeap<Reverse<(Instant, u64, usize)>>,
     /// Serial number and token, or serial number 0 when free.
@@ -22,11 +29,18 @@ pub(super) struct Timers {
 
 impl Timers {
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.slots.len() == self.free.len()
     }
 
-    pub(super) fn set(&mut self, deadline: Instant, token: u64) -> TimerId {
+    /// Makes room for this many in all.
+    pub(crate) fn reserve(&mut self, timers: usize) {
+        self.queue.reserve((2 * timers.max(32)).saturating_sub(self.queue.len()));
+        self.slots.reserve(timers.saturating_sub(self.slots.len()));
+        self.free.reserve(timers.saturating_sub(self.free.len()));
+    }
+
+    pub(crate) fn set(&mut self, deadline: Instant, token: u64) -> TimerId {
         if self.queue.len() >= 2 * self.slots.len().max(32) {
             self.queue.retain(|Reverse((_, serial, slot))| self.slots[*slot].0 == *serial);
         }
@@ -41,13 +55,13 @@ impl Timers {
     }
 
     /// Returns the token if the timer was still to come.
-    pub(super) fn cancel(&mut self, timer: TimerId) -> Option<u64> {
+    pub(crate) fn cancel(&mut self, timer: TimerId) -> Option<u64> {
         let slot = self.slots.get_mut(timer.slot).filter(|(serial, _)| *serial == timer.serial)?;
         self.free.push(timer.slot);
         Some(std::mem::take(slot).1)
     }
 
-    pub(super) fn next_deadline(&mut self) -> Option<Instant> {
+    pub(crate) fn next_deadline(&mut self) -> Option<Instant> {
         while let Some(&Reverse((deadline, serial, slot))) = self.queue.peek() {
             if self.slots[slot].0 == serial {
                 return Some(deadline);
@@ -58,7 +72,7 @@ impl Timers {
     }
 
     /// The token of a timer that is due.
-    pub(super) fn take_due(&mut self, now: Instant) -> Option<u64> {
+    pub(crate) fn take_due(&mut self, now: Instant) -> Option<u64> {
         self.next_deadline().filter(|deadline| *deadline <= now)?;
         let Reverse((_, serial, slot)) = self.queue.pop()?;
         self.cancel(TimerId { slot, serial })
@@ -67,8 +81,6 @@ impl Timers {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

@@ -1,0 +1,43 @@
+//! The examples at the foot of each command's help.
+
+pub const ALL: &str = "Examples:
+  sidelane bench latency             time round trips between two processes
+  sidelane doctor --config app.toml  check a configuration against this host
+  sidelane stat 4242                 look inside a running service";
+
+pub const BENCH: &str = "Examples:
+  sidelane bench latency
+  sidelane bench bandwidth --size 1MiB --verify";
+
+pub const SERVE: &str = "Examples:
+  sidelane bench serve shm://bench --core 2
+  sidelane bench serve 'rdma://*:7471' --idle adaptive";
+
+pub const LATENCY: &str = "Examples:
+  sidelane bench latency --size 8..4KiB --cores 2,3
+  sidelane bench latency --op call --rate 100k --duration 10s --out results
+  sidelane bench latency --connect rdma://10.0.0.7:7471 --op read";
+
+pub const RATE: &str = "Examples:
+  sidelane bench rate --json
+  sidelane bench rate --op call --in-flight 256";
+
+pub const BANDWIDTH: &str = "Examples:
+  sidelane bench bandwidth --verify
+  sidelane bench bandwidth --connect rdma://10.0.0.7:7471 --op write --size 64KiB";
+
+pub const REPORT: &str = "Examples:
+  sidelane bench report before after --out comparison";
+
+pub const DOCTOR: &str = "Examples:
+  sidelane doctor
+  sidelane doctor --config service.toml --table sidelane --json";
+
+pub const STAT: &str = "Examples:
+  sidelane stat 4242
+  watch sidelane stat 4242
+  sidelane stat 4242 --json";
+
+pub const COMPLETIONS: &str = "Examples:
+  sidelane completions bash > ~/.local/share/bash-completion/completions/sidelane
+  sidelane completions fish > ~/.config/fish/completions/sidelane.fish";

@@ -1,0 +1,114 @@
+//! `sidelane stat`.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use clap::Args;
+use indicatif::BinaryBytes;
+use sidelane::stats::{Connection, Snapshot, Worker};
+
+use crate::failure::{Failure, print};
+
+/// A turn that has lasted this long is pointed out.
+const STUCK: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Options {
+    /// A process of this user that has an endpoint
+    #[arg(allow_hyphen_values = true)]
+    pid: u32,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<(), Failure> {
+    let snapshot = Snapshot::of_process(options.pid)?;
+    if options.json {
+        let json = serde_json::to_string(&snapshot).expect("it has only strings as keys");
+        return print(json + "\n");
+    }
+    print(snapshot.workers.iter().map(describe).collect::<Vec<_>>().join("\n"))
+}
+
+fn time(ns: u64) -> String {
+    format!("{:.1?}", Duration::from_nanos(ns))
+}
+
+/// Another process's text must not steer the terminal.
+fn plain(text: &str) -> String {
+    text.replace(char::is_control, "?")
+}
+
+fn describe(worker: &Worker) -> String {
+    let state = match worker.current_turn_ns {
+        Some(ns) if Duration::from_nanos(ns) >= STUCK => format!("STUCK: no poll for {}", time(ns)),
+        Some(_) => "polling".to_owned(),
+        None => "asleep".to_owned(),
+    };
+    let traffic = &worker.traffic;
+    let mut text = format!(
+        "{}: {state}\n  up {}, busy {:.1}%, longest turn {}, {} sleeps\n  \
+         pool {} of {} in use, empty {} times\n  \
+         sent {} ({}), received {} ({}), {} operations ({}), no room {} times\n",
+        plain(&worker.name),
+        time(worker.uptime_ns),
+        100.0 * worker.busy_share,
+        time(worker.longest_turn_ns),
+        worker.sleeps,
+        BinaryBytes(worker.pool_used_bytes),
+        BinaryBytes(worker.pool_bytes),
+        worker.pool_refusals,
+        traffic.messages_sent,
+        BinaryBytes(traffic.bytes_sent),
+        traffic.messages_received,
+        BinaryBytes(traffic.bytes_received),
+        traffic.operations,
+        BinaryBytes(traffic.operation_bytes),
+        traffic.refusals,
+    );
+    if !worker.connections.is_empty() {
+        text += &table(&worker.connections);
+    }
+    if !worker.closes.is_empty() {
+        let counts =
+            worker.closes.iter().map(|(reason, count)| format!("{count} {}", plain(reason)));
+        let _ = writeln!(text, "  closes: {}", counts.collect::<Vec<_>>().join(", "));
+    }
+    for close in &worker.recent_closes {
+        let peer = plain(close.peer.as_deref().unwrap_or("(never opened)"));
+        let (ago, detail) = (time(close.ago_ns), plain(&close.detail));
+        let _ = writeln!(text, "    {ago} ago, #{} {peer}: {detail}", close.id);
+    }
+    text
+}
+
+fn table(connections: &[Connection]) -> String {
+    let heading = "conn,peer,pid,sent,received,to send,to receive,credits,lent,kept,calls,progress";
+    let row = |one: &Connection| {
+        vec![
+            format!("#{}", one.id),
+            plain(&one.peer),
+            one.pid.map_or("-".to_owned(), |pid| pid.to_string()),
+            one.traffic.messages_sent.to_string(),
+            one.traffic.messages_received.to_string(),
+            one.send_queue.to_string(),
+            one.receive_queue.to_string(),
+            one.credits.to_string(),
+            BinaryBytes(one.lent_bytes).to_string(),
+            BinaryBytes(one.kept_bytes).to_string(),
+            one.open_calls.to_string(),
+            format!("{} ago", time(one.since_progress_ns)),
+        ]
+    };
+    let mut rows = vec![heading.split(',').map(str::to_owned).collect::<Vec<_>>()];
+    rows.extend(connections.iter().map(row));
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows[0].len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}"));
+        format!("{}\n", cells.collect::<String>().trim_end())
+    };
+    rows.iter().map(line).collect()
+}

@@ -1,0 +1,227 @@
+//! A connection's life, and its messages.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use super::Handle;
+use super::hub::{Core, Halt, Hub};
+use super::state::{Line, MOST_UNREAD, Sign};
+use crate::{CloseReason, ConnId, Endpoint, Error, KeptMessage, Payload, Peer, Refused, Result};
+
+/// A connection of a [`Handle`]. Clones share it, and dropping the last closes it gracefully.
+///
+/// With 256 messages, calls, windows and updates unread, it takes nothing more in until half of
+/// them have been taken. That holds back the peer, and also the responses behind them.
+pub struct Connection {
+    pub(super) shared: Arc<Shared>,
+    #[cfg(feature = "tokio")]
+    pub(super) polled: super::tokio::Polled,
+}
+
+pub(super) struct Shared {
+    handle: Handle,
+    pub(super) id: ConnId,
+    peer: OnceLock<Peer>,
+}
+
+fn disconnected(reason: &CloseReason) -> Error {
+    Error::Disconnected(Box::new(reason.clone()))
+}
+
+impl Connection {
+    pub(super) fn open(
+        handle: &Handle,
+        peer: Option<Peer>,
+        begin: impl FnOnce(&mut Endpoint) -> Result<ConnId>,
+    ) -> Result<Self> {
+        let mut core = handle.hub().lock();
+        let id = begin(core.endpoint()?)?;
+        core.state.lines.insert(id, Line::default());
+        let peer = peer.map_or_else(OnceLock::new, OnceLock::from);
+        Ok(Self::from_shared(Arc::new(Shared { handle: handle.clone(), id, peer })))
+    }
+
+    fn from_shared(shared: Arc<Shared>) -> Self {
+        Self {
+            #[cfg(feature = "tokio")]
+            polled: super::tokio::Polled::new(shared.handle.hub()),
+            shared,
+        }
+    }
+
+    pub(super) async fn opened(&self) -> Result<()> {
+        let id = self.id();
+        let attempt = |core: &mut Core| match core.state.line(id) {
+            Line { peer: Some(peer), .. } => {
+                self.shared.peer.get_or_init(|| peer.clone());
+                Ok(())
+            }
+            Line { closed: Some(reason), .. } => Err(disconnected(reason).into()),
+            _ => Err(Halt::Until(Sign::Standing(id))),
+        };
+        self.hub().until(attempt).await
+    }
+
+    /// What the counters know it by.
+    pub fn id(&self) -> ConnId {
+        self.shared.id
+    }
+
+    /// The other side.
+    pub fn peer(&self) -> &Peer {
+        self.shared.peer.get().expect("it is known before the connection is handed out")
+    }
+
+    /// The handle that it belongs to.
+    pub fn handle(&self) -> &Handle {
+        &self.shared.handle
+    }
+
+    /// Sends a copy of `body`, as soon as there is room. See [`Endpoint::send`] for what success
+    /// means. There is no need to flush.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Closed`] while it is closing, [`Error::Disconnected`] afterwards, and
+    /// [`Error::TooLarge`].
+    pub async fn send(&self, body: &[u8]) -> Result<()> {
+        self.insist(|endpoint, conn| endpoint.send(conn, body)).await
+    }
+
+    /// As [`send`](Self::send), for a buffer from [`Handle::alloc`]. A large one is not copied.
+    ///
+    /// # Errors
+    ///
+    /// As [`send`](Self::send), and [`Error::ForeignBuffer`].
+    pub async fn send_buf(&self, body: impl Payload) -> Result<()> {
+        let mut body = Some(body);
+        self.insist(|endpoint, conn| hand_over(&mut body, |body| endpoint.send_buf(conn, body)))
+            .await
+    }
+
+    /// The next message, or `None` after a graceful close.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Disconnected`] after any other close, once all that arrived has been taken.
+    pub async fn recv(&self) -> Result<Option<KeptMessage>> {
+        self.hub().until(|core| self.shared.try_recv(core)).await
+    }
+
+    /// Closes gracefully, and waits until the peer has answered. What it sent meanwhile can still
+    /// be received. The close goes on if the future is dropped.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Disconnected`] if it did not end gracefully.
+    pub async fn close(&self) -> Result<()> {
+        self.hub().until(|core| self.shared.try_close(core)).await
+    }
+
+    /// Closes at once, whatever is on its way.
+    pub fn abort(&self) {
+        let _ = self.hub().lock().endpoint().map(|endpoint| endpoint.abort(self.id()));
+    }
+
+    pub(super) fn hub(&self) -> &Hub {
+        self.shared.handle.hub()
+    }
+
+    /// Repeats `action` until it is not refused for lack of room.
+    pub(super) async fn insist<T>(
+        &self,
+        mut action: impl FnMut(&mut Endpoint, ConnId) -> Result<T>,
+    ) -> Result<T> {
+        self.hub().until(|core| self.shared.attempt(core, &mut action)).await
+    }
+}
+
+/// Gives `action` the buffer, and puts it back if it is refused.
+pub(super) fn hand_over<B, T>(
+    place: &mut Option<B>,
+    action: impl FnOnce(B) -> Result<T, Refused<B>>,
+) -> Result<T> {
+    action(place.take().expect("a buffer is offered only until it is taken")).map_err(|refused| {
+        *place = Some(refused.buf);
+        refused.error
+    })
+}
+
+impl Shared {
+    pub(super) fn attempt<T>(
+        &self,
+        core: &mut Core,
+        action: impl FnOnce(&mut Endpoint, ConnId) -> Result<T>,
+    ) -> Result<T, Halt> {
+        action(core.endpoint()?, self.id).map_err(|error| core.state.halt(self.id, error))
+    }
+
+    pub(super) fn try_recv(&self, core: &mut Core) -> Result<Option<KeptMessage>, Halt> {
+        self.try_take(core, Sign::Message(self.id), |line| line.messages.pop_front())
+    }
+
+    /// What `take` finds, or `None` after a graceful close.
+    pub(super) fn try_take<T>(
+        &self,
+        core: &mut Core,
+        sign: Sign,
+        take: impl FnOnce(&mut Line) -> Option<T>,
+    ) -> Result<Option<T>, Halt> {
+        let line = core.state.line(self.id);
+        match (take(line), &line.closed) {
+            (Some(item), _) => {
+                self.note_taken(core, 1);
+                Ok(Some(item))
+            }
+            (None, Some(reason)) if reason.is_graceful() => Ok(None),
+            (None, Some(reason)) => Err(disconnected(reason).into()),
+            (None, None) => Err(Halt::Until(sign)),
+        }
+    }
+
+    pub(super) fn note_taken(&self, core: &mut Core, count: usize) {
+        let line = core.state.line(self.id);
+        line.unread -= count;
+        if line.unread <= MOST_UNREAD / 2 && std::mem::take(&mut line.is_paused) {
+            let _ = core.endpoint().map(|endpoint| endpoint.resume(self.id));
+        }
+    }
+
+    pub(super) fn try_close(&self, core: &mut Core) -> Result<(), Halt> {
+        let line = core.state.line(self.id);
+        match &line.closed {
+            Some(reason) if reason.is_graceful() => return Ok(()),
+            Some(reason) => return Err(disconnected(reason).into()),
+            None if !std::mem::replace(&mut line.is_closing, true) => self.begin_close(core),
+            None => {}
+        }
+        Err(Halt::Until(Sign::Standing(self.id)))
+    }
+
+    fn begin_close(&self, core: &mut Core) {
+        if let Ok(endpoint) = core.endpoint() {
+            endpoint.resume(self.id);
+            endpoint.close(self.id);
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let mut core = self.handle.hub().lock();
+        core.state.lines.remove(&self.id);
+        self.begin_close(&mut core);
+    }
+}
+
+impl Clone for Connection {
+    fn clone(&self) -> Self {
+        Self::from_shared(self.shared.clone())
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Connection").field(&self.id()).finish()
+    }
+}

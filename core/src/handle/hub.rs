@@ -1,0 +1,188 @@
+//! An endpoint behind a lock, and the futures that wait on it.
+//!
+//! A future does its work on the endpoint itself, within one poll of its own. So it has either done
+//! all of it or none, wherever it is dropped. The driver only polls, files events and wakes.
+
+use std::future::poll_fn;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
+
+use super::state::{Sign, State};
+use crate::control::{Control, Port};
+use crate::{Endpoint, Error, Result};
+
+/// How long a driver stands back for callers before it takes its turn anyway.
+const COURTESY_SPINS: usize = 256;
+
+pub(super) struct Hub {
+    core: Mutex<Core>,
+    /// Callers that are waiting for the lock, which a spinning driver would otherwise never get.
+    contenders: AtomicUsize,
+    pub(super) port: Arc<Port>,
+    pub(super) control: std::sync::Weak<Control>,
+}
+
+pub(super) struct Core {
+    /// `None` once the driver has ended.
+    endpoint: Option<Endpoint>,
+    pub(super) state: State,
+    pub(super) driver: Waker,
+    pub(super) is_stopping: bool,
+    is_asleep: bool,
+    /// A caller has used the endpoint since the driver armed it.
+    is_disturbed: bool,
+}
+
+/// The lock. Letting go of it arms the endpoint again, and then wakes whoever is due.
+pub(super) struct Guard<'a>(Option<MutexGuard<'a, Core>>);
+
+/// Why an attempt did not succeed.
+pub(super) enum Halt {
+    Until(Sign),
+    Failed(Error),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Hub {
+    pub(super) fn new(endpoint: Endpoint) -> Arc<Self> {
+        let (port, control) = (endpoint.port().clone(), Arc::downgrade(endpoint.control()));
+        let core = Core {
+            endpoint: Some(endpoint),
+            state: State::default(),
+            driver: port.doorbell.clone().into(),
+            is_stopping: false,
+            is_asleep: false,
+            is_disturbed: false,
+        };
+        Arc::new(Self { core: Mutex::new(core), contenders: 0.into(), port, control })
+    }
+
+    pub(super) fn lock(&self) -> Guard<'_> {
+        Guard(Some(self.core.try_lock().unwrap_or_else(|busy| {
+            drop(busy);
+            self.contenders.fetch_add(1, Ordering::Relaxed);
+            let core = self.core.lock().unwrap_or_else(PoisonError::into_inner);
+            self.contenders.fetch_sub(1, Ordering::Relaxed);
+            core
+        })))
+    }
+
+    pub(super) fn lock_as_driver(&self) -> Guard<'_> {
+        let is_wanted = |_: &usize| self.contenders.load(Ordering::Relaxed) > 0;
+        (0..COURTESY_SPINS).take_while(is_wanted).for_each(|_| std::hint::spin_loop());
+        Guard(Some(self.core.lock().unwrap_or_else(PoisonError::into_inner)))
+    }
+
+    /// Repeats `attempt` under the lock, each time that what it waits for has happened.
+    pub(super) async fn until<T>(
+        &self,
+        mut attempt: impl FnMut(&mut Core) -> Result<T, Halt>,
+    ) -> Result<T> {
+        let mut waiter = Waiter::new(self);
+        poll_fn(|cx| waiter.poll(cx, &mut attempt)).await
+    }
+
+    /// Takes the endpoint away, and lets every future find that out.
+    pub(super) fn retire(&self) -> Option<Endpoint> {
+        let mut core = self.lock();
+        core.state.wake_all();
+        core.endpoint.take()
+    }
+}
+
+impl Core {
+    pub(super) fn parts(&mut self) -> Result<(&mut Endpoint, &mut State)> {
+        self.is_disturbed = true;
+        Ok((self.endpoint.as_mut().ok_or(Error::Closed)?, &mut self.state))
+    }
+
+    pub(super) fn endpoint(&mut self) -> Result<&mut Endpoint> {
+        self.parts().map(|(endpoint, _)| endpoint)
+    }
+
+    pub(super) fn turn(&mut self) -> usize {
+        self.is_asleep = false;
+        let Some(endpoint) = &mut self.endpoint else { return 0 };
+        endpoint.poll(|endpoint, event| self.state.file(endpoint, event))
+    }
+
+    /// As [`Endpoint::prepare_sleep`].
+    pub(super) fn prepare_sleep(&mut self) -> bool {
+        self.is_disturbed = false;
+        self.is_asleep = self.endpoint.as_mut().is_some_and(Endpoint::prepare_sleep);
+        self.is_asleep
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = Core;
+
+    fn deref(&self) -> &Core {
+        self.0.as_ref().expect("it is held until the drop")
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    fn deref_mut(&mut self) -> &mut Core {
+        self.0.as_mut().expect("it is held until the drop")
+    }
+}
+
+impl Drop for Guard<'_> {
+    fn drop(&mut self) {
+        let needs_driver = self.is_asleep && self.is_disturbed && !self.prepare_sleep();
+        let driver = needs_driver.then(|| self.driver.clone());
+        let due = self.state.take_due();
+        // A waker may run any code, such as the drop of a future that takes the lock.
+        self.0 = None;
+        driver.into_iter().chain(due).for_each(Waker::wake);
+    }
+}
+
+/// One future's place among those that wait.
+pub(super) struct Waiter<H: Deref<Target = Hub>> {
+    hub: H,
+    place: Option<(Sign, u64)>,
+}
+
+impl<H: Deref<Target = Hub>> Waiter<H> {
+    pub(super) fn new(hub: H) -> Self {
+        Self { hub, place: None }
+    }
+
+    pub(super) fn poll<T>(
+        &mut self,
+        cx: &Context<'_>,
+        attempt: impl FnOnce(&mut Core) -> Result<T, Halt>,
+    ) -> Poll<Result<T>> {
+        // Declared first, so that it is dropped after the lock.
+        let _stale;
+        let mut core = self.hub.lock();
+        _stale = self.place.take().and_then(|place| core.state.stop_waiting(place));
+        match attempt(&mut core) {
+            Ok(value) => Poll::Ready(Ok(value)),
+            Err(Halt::Failed(error)) => Poll::Ready(Err(error)),
+            Err(Halt::Until(_)) if core.endpoint.is_none() => Poll::Ready(Err(Error::Closed)),
+            Err(Halt::Until(sign)) => {
+                self.place = Some(core.state.wait(sign, cx.waker().clone()));
+                Poll::Pending
+            }
+        }
+    }
+}
+
+impl<H: Deref<Target = Hub>> Drop for Waiter<H> {
+    fn drop(&mut self) {
+        if let Some(place) = self.place {
+            let stale = self.hub.lock().state.stop_waiting(place);
+            drop(stale);
+        }
+    }
+}

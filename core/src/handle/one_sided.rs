@@ -1,0 +1,133 @@
+//! Windows, and operations on the peer's.
+
+use super::Connection;
+use super::connection::hand_over;
+use super::hub::Core;
+use super::slip::Slip;
+use super::state::{Ended, Sign};
+use crate::{Buf, Endpoint, Error, Outcome, Payload, Piece, RemoteWindow, Result, Window};
+
+/// The operations are those of [`Endpoint`], with the same errors, and wait for room. One that has
+/// begun goes on if its future is dropped.
+#[allow(clippy::missing_errors_doc)]
+impl Connection {
+    /// The window in the peer's hello, once the connection is open.
+    pub async fn window(&self) -> Result<Option<RemoteWindow>> {
+        self.opened().await?;
+        Ok(self.hub().lock().state.line(self.id()).hello_window)
+    }
+
+    /// The next further window that the peer opens, with its header, or `None` after a graceful close.
+    pub async fn next_window(&self) -> Result<Option<(RemoteWindow, Vec<u8>)>> {
+        let sign = Sign::Window(self.id());
+        self.hub()
+            .until(|core| self.shared.try_take(core, sign, |line| line.windows.pop_front()))
+            .await
+    }
+
+    /// Opens a further window to the peer, until the connection closes.
+    pub async fn send_window(&self, window: &Window, header: &[u8]) -> Result<()> {
+        self.insist(|endpoint, conn| endpoint.send_window(conn, window, header)).await
+    }
+
+    /// Reads `len` bytes at `offset` into a buffer of the pool.
+    pub async fn read(&self, window: &RemoteWindow, offset: usize, len: usize) -> Result<Buf> {
+        crate::window::check_range(offset, len, window.size())?;
+        let mut into = Some(self.handle().alloc(len).await?);
+        let read = self.operate(window, |endpoint, token| {
+            hand_over(&mut into, |into| endpoint.read(window, offset, into, token))
+        });
+        match read.await? {
+            Some(Outcome::Read(buf)) => Ok(buf),
+            _ => unreachable!("a read ends with its buffer"),
+        }
+    }
+
+    /// Writes a buffer from [`Handle::alloc`](super::Handle::alloc) at `offset`, and waits until it
+    /// has landed.
+    pub async fn write(
+        &self,
+        window: &RemoteWindow,
+        offset: usize,
+        from: impl Payload,
+    ) -> Result<()> {
+        let mut from = Some(from);
+        let write = self.operate(window, |endpoint, token| {
+            hand_over(&mut from, |from| endpoint.write(window, offset, from, token))
+        });
+        write.await.map(drop)
+    }
+
+    /// Stores `new` in the word at `offset` if that holds `expected`, and returns what it held.
+    pub async fn compare_swap(
+        &self,
+        window: &RemoteWindow,
+        offset: usize,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64> {
+        let swap = |endpoint: &mut Endpoint, token| {
+            endpoint.compare_swap(window, offset, expected, new, token)
+        };
+        self.operate(window, swap).await.map(previous)
+    }
+
+    /// Adds to the word at `offset`, and returns what it held.
+    pub async fn fetch_add(&self, window: &RemoteWindow, offset: usize, add: u64) -> Result<u64> {
+        self.operate(window, |endpoint, token| endpoint.fetch_add(window, offset, add, token))
+            .await
+            .map(previous)
+    }
+
+    /// See [`Endpoint::read_many`].
+    pub async fn read_many(
+        &self,
+        remote: &RemoteWindow,
+        local: &Window,
+        pieces: &[Piece],
+    ) -> Result<()> {
+        self.operate(remote, |endpoint, token| endpoint.read_many(remote, local, pieces, token))
+            .await
+            .map(drop)
+    }
+
+    /// See [`Endpoint::write_many`].
+    pub async fn write_many(
+        &self,
+        remote: &RemoteWindow,
+        local: &Window,
+        pieces: &[Piece],
+    ) -> Result<()> {
+        self.operate(remote, |endpoint, token| endpoint.write_many(remote, local, pieces, token))
+            .await
+            .map(drop)
+    }
+
+    /// A transfer has no outcome.
+    async fn operate(
+        &self,
+        window: &RemoteWindow,
+        mut start: impl FnMut(&mut Endpoint, u64) -> Result<()>,
+    ) -> Result<Option<Outcome>> {
+        if window.conn() != self.id() {
+            return Err(Error::Denied("the window came by another connection; use it on that one"));
+        }
+        let mut slip = Slip::new(self.hub());
+        let attempt = |core: &mut Core| {
+            let begun =
+                slip.begin(core, None, |endpoint, token| start(endpoint, token).map(|()| None));
+            begun.map_err(|error| core.state.halt(self.id(), error))
+        };
+        self.hub().until(attempt).await?;
+        match slip.result().await? {
+            Ended::Operation(result) => result.map(Some),
+            Ended::Transfer(result) => result.map(|()| None),
+            Ended::Call(_) => unreachable!("a token is for one thing"),
+        }
+    }
+}
+
+fn previous(outcome: Option<Outcome>) -> u64 {
+    let Some(Outcome::Previous(value)) = outcome else { unreachable!("an atomic finds a value") };
+    value
+}

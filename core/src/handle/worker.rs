@@ -1,0 +1,87 @@
+//! Driving a hub from a worker's thread.
+
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use sidelane_polling::{Work, Workers};
+
+use super::hub::Hub;
+use super::{Handle, Owner};
+use crate::control::Control;
+use crate::endpoint::Parts;
+use crate::runtime::placement::place;
+use crate::runtime::worker::report;
+use crate::{Clock, Config, Endpoint, Error, Result, WorkerReport};
+
+/// Dropping it stops the worker, and waits for that.
+pub(super) struct Thread {
+    workers: Option<Workers>,
+    id: ThreadId,
+    pub(super) report: WorkerReport,
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // A waker that the worker runs may drop the last handle, and a thread cannot join itself.
+        if let Some(workers) = self.workers.take_if(|_| thread::current().id() == self.id) {
+            workers.stopper().stop();
+            std::mem::forget(workers);
+        }
+    }
+}
+
+struct Driver(Arc<Hub>);
+
+impl Work for Driver {
+    fn turn(&mut self) -> usize {
+        self.0.lock_as_driver().turn()
+    }
+
+    fn sleep(&mut self) {
+        let may_sleep = self.0.lock_as_driver().prepare_sleep();
+        if may_sleep {
+            let _ = poll(&mut [PollFd::new(&*self.0.port.epoll, PollFlags::IN)], None);
+        }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        drop(self.0.retire());
+    }
+}
+
+impl Handle {
+    /// Starts the one worker that `config` describes: by default pinned and spinning, and with
+    /// `idle = "sleep"` and `pinning = "off"` a plain thread in the background.
+    ///
+    /// Dropping the last handle waits for the worker to end.
+    ///
+    /// # Errors
+    ///
+    /// As [`Runtime::start`](crate::Runtime::start), and if `config` has several workers.
+    pub fn spawn(config: &Config) -> Result<Self> {
+        let [placement] = <[_; 1]>::try_from(place(config)?).map_err(|all| {
+            let workers = all.len();
+            Error::Invalid(format!(
+                "workers: a handle has one, not {workers}; spawn a handle for each"
+            ))
+        })?;
+        let (plan, control) = (placement.plan.clone(), Control::shared()?);
+        let (workers, mut started) = Workers::start(&[plan], move |seat| {
+            let endpoint = Endpoint::assemble(Parts {
+                settings: placement.settings.clone(),
+                name: Some(&placement.plan.name),
+                doorbell: seat.doorbell.clone(),
+                control: control.clone(),
+                clock: Clock::system(),
+            })?;
+            let (report, hub) = (report(&placement, &seat, &endpoint), Hub::new(endpoint));
+            Ok::<_, Error>((Driver(hub.clone()), (hub, report, thread::current().id())))
+        })?;
+        let (hub, report, id) = started.remove(0);
+        let (backing, worker) = (report.pool, Thread { workers: Some(workers), id, report });
+        Ok(Self(Arc::new(Owner { hub, backing, worker: Some(worker) })))
+    }
+}

@@ -1,0 +1,176 @@
+//! Counters for each worker and connection, which any thread can read while the workers run.
+//!
+//! ```
+//! let endpoint = sidelane::Endpoint::new(&sidelane::Config::default())?;
+//! let stats = endpoint.stats();
+//! let text = std::thread::spawn(move || stats.snapshot().to_prometheus()).join().unwrap();
+//! assert!(text.contains("sidelane_messages_sent_total"));
+//! # Ok::<(), sidelane::Error>(())
+//! ```
+
+mod board;
+mod desk;
+mod meters;
+mod prometheus;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+pub(crate) use board::Board;
+pub(crate) use desk::Desk;
+pub(crate) use meters::{ConnMeters, Flow, WorkerMeters};
+use serde::{Deserialize, Serialize};
+
+use crate::control::Port;
+
+/// The version of the JSON form.
+const FORMAT: u32 = 1;
+
+/// The means to read some endpoints' counters. It is cheap to clone, and can outlive them.
+#[derive(Clone)]
+pub struct Stats(Arc<[Arc<Board>]>);
+
+impl Stats {
+    pub(crate) fn of<'a>(ports: impl IntoIterator<Item = &'a Arc<Port>>) -> Self {
+        Self(ports.into_iter().map(|port| port.board.clone()).collect())
+    }
+
+    /// Reads them now. No worker waits for this, and it waits for none.
+    pub fn snapshot(&self) -> Snapshot {
+        let workers = self.0.iter().map(|board| board.read()).collect();
+        Snapshot { format: FORMAT, pid: std::process::id(), workers }
+    }
+}
+
+impl fmt::Debug for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stats({} workers)", self.0.len())
+    }
+}
+
+/// The counters at about one moment. Messages are counted by the end of the next poll, and a close
+/// a moment after its event.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The version of its JSON form, which is 1.
+    pub format: u32,
+    /// The process, as it knows itself.
+    pub pid: u32,
+    /// One for each endpoint.
+    pub workers: Vec<Worker>,
+}
+
+/// One endpoint's counters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Worker {
+    /// The worker's name, or `endpoint-N`.
+    pub name: String,
+    /// The time since it was made.
+    pub uptime_ns: u64,
+    /// The time in turns that did work. A turn runs from the end of one poll to the end of the next.
+    pub busy_ns: u64,
+    /// That as a share of its uptime, from 0 to 1.
+    pub busy_share: f64,
+    /// Its longest turn so far, the current one included.
+    pub longest_turn_ns: u64,
+    /// How long its current turn has lasted, unless it sleeps, has yet to poll or has stopped.
+    pub current_turn_ns: Option<u64>,
+    /// How often it has gone to sleep.
+    pub sleeps: u64,
+    /// The size of its pool.
+    pub pool_bytes: u64,
+    /// How much of that is in buffers.
+    pub pool_used_bytes: u64,
+    /// How often it has answered [`Error::PoolEmpty`](crate::Error::PoolEmpty).
+    pub pool_refusals: u64,
+    /// That of all its connections, open or closed.
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    /// How many connections have closed, or failed to open, for each reason.
+    pub closes: BTreeMap<String, u64>,
+    /// The last 16 of those, newest first.
+    pub recent_closes: Vec<Close>,
+    /// Those that are open.
+    pub connections: Vec<Connection>,
+}
+
+/// Running totals. Calls, responses, publications and their notices count as messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Messages sent.
+    pub messages_sent: u64,
+    /// The bytes in their bodies.
+    pub bytes_sent: u64,
+    /// Messages received.
+    pub messages_received: u64,
+    /// The bytes in their bodies.
+    pub bytes_received: u64,
+    /// One-sided operations and scattered transfers begun.
+    pub operations: u64,
+    /// The bytes that they were to move.
+    pub operation_bytes: u64,
+    /// How often a connection has had no room for something.
+    pub refusals: u64,
+}
+
+impl Traffic {
+    fn add(&mut self, other: &Self) {
+        self.messages_sent += other.messages_sent;
+        self.bytes_sent += other.bytes_sent;
+        self.messages_received += other.messages_received;
+        self.bytes_received += other.bytes_received;
+        self.operations += other.operations;
+        self.operation_bytes += other.operation_bytes;
+        self.refusals += other.refusals;
+    }
+}
+
+/// One connection's counters. Over RDMA, its queues and credits count packets, and are as its
+/// worker last saw them. Over shared memory they are read from the rings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Connection {
+    /// The number that its [`ConnId`](crate::ConnId) shows.
+    pub id: u64,
+    /// As in [`Peer::address`](crate::Peer::address).
+    pub peer: String,
+    /// A same-host peer's process.
+    pub pid: Option<u32>,
+    /// Its totals.
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    /// Messages that the peer has yet to finish with.
+    pub send_queue: u64,
+    /// Messages that this side has yet to finish with.
+    pub receive_queue: u64,
+    /// The room for sending: bytes of the ring, or packets.
+    pub credits: u64,
+    /// The bytes of this side's buffers that the peer holds.
+    pub lent_bytes: u64,
+    /// The bytes of the peer's messages that this side keeps.
+    pub kept_bytes: u64,
+    /// This side's calls that wait for their responses.
+    pub open_calls: u64,
+    /// The time since anything was sent, received or begun on it.
+    pub since_progress_ns: u64,
+}
+
+/// A connection that has closed, or that failed to open.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Close {
+    /// As in [`Connection`].
+    pub id: u64,
+    /// As in [`Connection`], if it opened.
+    pub peer: Option<String>,
+    /// The [`CloseReason`](crate::CloseReason)'s variant in snake case, such as `peer_lost`.
+    pub reason: String,
+    /// The reason in words.
+    pub detail: String,
+    /// The time since.
+    pub ago_ns: u64,
+}

@@ -1,0 +1,111 @@
+//! Prometheus's text format, version 0.0.4.
+
+use std::fmt::{Display, Write};
+
+use super::{Connection, Snapshot, Traffic, Worker};
+
+const COUNTER: &str = "counter";
+const GAUGE: &str = "gauge";
+
+/// A name, a type, a help text, and how to read it.
+type Metric<T> = (&'static str, &'static str, &'static str, fn(&T) -> f64);
+
+#[rustfmt::skip]
+const TRAFFIC: [Metric<Traffic>; 7] = [
+    ("messages_sent_total", COUNTER, "Messages sent.", |t| t.messages_sent as f64),
+    ("sent_bytes_total", COUNTER, "Bytes in messages sent.", |t| t.bytes_sent as f64),
+    ("messages_received_total", COUNTER, "Messages received.", |t| t.messages_received as f64),
+    ("received_bytes_total", COUNTER, "Bytes in messages received.", |t| t.bytes_received as f64),
+    ("operations_total", COUNTER, "One-sided operations begun.", |t| t.operations as f64),
+    ("operation_bytes_total", COUNTER, "Bytes in one-sided operations.", |t| t.operation_bytes as f64),
+    ("refusals_total", COUNTER, "Times that a connection had no room.", |t| t.refusals as f64),
+];
+
+#[rustfmt::skip]
+const WORKER: [Metric<Worker>; 8] = [
+    ("busy_seconds_total", COUNTER, "Time in turns that did work.", |w| seconds(w.busy_ns)),
+    ("longest_turn_seconds", GAUGE, "The longest turn so far.", |w| seconds(w.longest_turn_ns)),
+    ("current_turn_seconds", GAUGE, "The current turn so far.", |w| seconds(w.current_turn_ns.unwrap_or(0))),
+    ("sleeps_total", COUNTER, "Times gone to sleep.", |w| w.sleeps as f64),
+    ("pool_size_bytes", GAUGE, "The size of the pool.", |w| w.pool_bytes as f64),
+    ("pool_used_bytes", GAUGE, "Bytes of the pool in buffers.", |w| w.pool_used_bytes as f64),
+    ("pool_refusals_total", COUNTER, "Times that the pool had no room.", |w| w.pool_refusals as f64),
+    ("connections", GAUGE, "Open connections.", |w| w.connections.len() as f64),
+];
+
+#[rustfmt::skip]
+const CONNECTION: [Metric<Connection>; 7] = [
+    ("send_queue", GAUGE, "Messages, or RDMA packets, that wait for the peer.", |c| c.send_queue as f64),
+    ("receive_queue", GAUGE, "Messages, or RDMA packets, that wait for this side.", |c| c.receive_queue as f64),
+    ("credits", GAUGE, "Room for sending, in bytes or RDMA packets.", |c| c.credits as f64),
+    ("lent_bytes", GAUGE, "Bytes of buffers that the peer holds.", |c| c.lent_bytes as f64),
+    ("kept_bytes", GAUGE, "Bytes of messages that this side keeps.", |c| c.kept_bytes as f64),
+    ("open_calls", GAUGE, "Calls that wait for their responses.", |c| c.open_calls as f64),
+    ("idle_seconds", GAUGE, "Time since the last progress.", |c| seconds(c.since_progress_ns)),
+];
+
+fn seconds(ns: u64) -> f64 {
+    ns as f64 / 1e9
+}
+
+fn label(name: &str, value: impl Display) -> String {
+    let value = value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    format!("{name}=\"{value}\"")
+}
+
+fn write_family<'a>(
+    text: &mut String,
+    (name, kind, help): (&str, &str, &str),
+    samples: impl Iterator<Item = (&'a String, f64)>,
+) {
+    let _ = writeln!(text, "# HELP sidelane_{name} {help}\n# TYPE sidelane_{name} {kind}");
+    samples.for_each(|(labels, value)| _ = writeln!(text, "sidelane_{name}{{{labels}}} {value}"));
+}
+
+fn write_families<S, T>(
+    text: &mut String,
+    prefix: &str,
+    metrics: &[Metric<T>],
+    sources: &[(String, &S)],
+    part: fn(&S) -> &T,
+) {
+    for (name, kind, help, read) in metrics {
+        let samples = sources.iter().map(|(labels, source)| (labels, read(part(source))));
+        write_family(text, (&format!("{prefix}{name}"), kind, help), samples);
+    }
+}
+
+impl Snapshot {
+    /// The text for a `/metrics` page, with series for each worker and each open connection.
+    pub fn to_prometheus(&self) -> String {
+        let workers: Vec<_> =
+            self.workers.iter().map(|worker| (label("worker", &worker.name), worker)).collect();
+        let (mut closes, mut connections) = (Vec::new(), Vec::new());
+        for (labels, worker) in &workers {
+            for (reason, count) in &worker.closes {
+                closes.push((format!("{labels},{}", label("reason", reason)), *count as f64));
+            }
+            for connection in &worker.connections {
+                let (id, peer) =
+                    (label("connection", connection.id), label("peer", &connection.peer));
+                connections.push((format!("{labels},{id},{peer}"), connection));
+            }
+        }
+        let mut text = String::new();
+        write_families(&mut text, "", &TRAFFIC, &workers, |worker| &worker.traffic);
+        write_families(&mut text, "", &WORKER, &workers, |worker| worker);
+        let heading = ("closes_total", COUNTER, "Connections that closed or failed to open.");
+        write_family(&mut text, heading, closes.iter().map(|(labels, count)| (labels, *count)));
+        write_families(&mut text, "connection_", &TRAFFIC, &connections, |one| &one.traffic);
+        write_families(&mut text, "connection_", &CONNECTION, &connections, |one| one);
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_label_stays_text() {
+        assert_eq!(super::label("peer", "a\"} 1\nb\\"), r#"peer="a\"} 1\nb\\""#);
+    }
+}

@@ -1,0 +1,253 @@
+//! Testing a service's real handlers on one thread, with a clock that is moved by hand.
+//!
+//! A [`Simulation`] pins nothing and shares no name with any other, so tests can run in parallel
+//! and use the addresses of production, `rdma://` ones too. Every connection is a real one over
+//! shared memory.
+//!
+//! ```
+//! use std::time::Duration;
+//! use sidelane::testing::{Probe, Simulation};
+//! use sidelane::{CallError, Cause, Config};
+//!
+//! let mut sim = Simulation::new()?;
+//! let server = sim.start(&Config::default(), |_| Probe::default())?;
+//! let client = sim.start(&Config::default(), |_| Probe::default())?;
+//! sim.listen(server, "rdma://10.0.0.7:7471")?;
+//! let conn = sim.connect(client, "rdma://10.0.0.7:7471")?;
+//!
+//! sim.stall(server);
+//! sim.with(client, |_, cx| cx.call(conn, 1, b"ping", Duration::from_secs(60), 7))?;
+//! sim.advance(Duration::from_secs(60));
+//! let timed_out = Err(CallError::OutcomeUnknown(Cause::TimedOut));
+//! assert_eq!(sim.handler(client).responses, [(7, timed_out)]);
+//! # Ok::<(), sidelane::Error>(())
+//! ```
+
+mod probe;
+mod service;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use probe::Probe;
+use service::{Fate, Service};
+
+use crate::control::{Command, Control, Realm};
+use crate::runtime::worker::Worker;
+use crate::stats::Stats;
+use crate::timers::deadline_after;
+use crate::{
+    Clock, Config, ConnId, Context, Error, Handler, ListenOptions, Listener, Result, WorkerReport,
+};
+
+/// Handlers that are still busy after this many turns each will never be quiet.
+const MOST_STEPS: usize = 1_000_000;
+
+/// Some services, and the time and the addresses that they share. Nothing happens between calls.
+pub struct Simulation {
+    services: Vec<Service>,
+    clock: Clock,
+    /// When the control thread next has something to do.
+    control_due: Option<Instant>,
+    control: Arc<Control>,
+    _sandbox: tempfile::TempDir,
+}
+
+/// Names a service of a [`Simulation`], and one of its workers: at first, worker 0.
+pub struct Node<H, M = ()> {
+    service: usize,
+    worker: usize,
+    handler: PhantomData<fn(H, M)>,
+}
+
+impl<H, M> Node<H, M> {
+    /// The same service, with this worker chosen.
+    #[must_use]
+    pub fn worker(self, worker: usize) -> Self {
+        Self { worker, ..self }
+    }
+}
+
+impl Simulation {
+    /// An empty one.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot have a temporary directory, or a thread to set connections up on.
+    pub fn new() -> Result<Self> {
+        let sandbox = tempfile::tempdir().map_err(|cause| Error::os("make a directory", cause))?;
+        let clock = Clock::manual();
+        let control = Control::private(Realm::new(clock.clone(), Some(sandbox.path().to_owned())))?;
+        Ok(Self { services: Vec::new(), clock, control_due: None, control, _sandbox: sandbox })
+    }
+
+    /// Starts a service as [`Runtime::start`](crate::Runtime::start) would, with as many workers as
+    /// `config` has. What that says of cores, idling, hugepages and NUMA is left out.
+    ///
+    /// # Errors
+    ///
+    /// If a pool cannot be had, or a handler fails to start.
+    pub fn start<H: Handler<M> + 'static, M: 'static>(
+        &mut self,
+        config: &Config,
+        build: impl FnMut(&WorkerReport) -> H,
+    ) -> Result<Node<H, M>> {
+        self.services.push(Service::start(config, &self.clock, &self.control, build)?);
+        Ok(Node { service: self.services.len() - 1, worker: 0, handler: PhantomData })
+    }
+
+    /// Listens for all of a service's workers, as [`Runtime::listen`](crate::Runtime::listen) does.
+    ///
+    /// # Errors
+    ///
+    /// For a wrong address, or one that is in use in this simulation.
+    pub fn listen<H, M>(&mut self, node: Node<H, M>, address: impl AsRef<str>) -> Result<Listener> {
+        self.services[node.service].crew.listen(address.as_ref(), &ListenOptions::new())
+    }
+
+    /// Connects from a worker, and [settles](Self::settle). Its handler gets the events.
+    ///
+    /// # Errors
+    ///
+    /// As [`Endpoint::connect`](crate::Endpoint::connect).
+    pub fn connect<H: Handler<M> + 'static, M: 'static>(
+        &mut self,
+        node: Node<H, M>,
+        address: impl AsRef<str>,
+    ) -> Result<ConnId> {
+        let conn = self.with(node, |_, cx| cx.connect(address))?;
+        self.settle();
+        Ok(conn)
+    }
+
+    /// Runs `action` with a worker's handler and context, as one of its own methods would be.
+    ///
+    /// # Panics
+    ///
+    /// If there is no such worker, or it was killed.
+    pub fn with<H: Handler<M> + 'static, M: 'static, T>(
+        &mut self,
+        node: Node<H, M>,
+        action: impl FnOnce(&mut H, &mut Context<'_>) -> T,
+    ) -> T {
+        let (handler, mut cx) = self.worker(node).parts();
+        action(handler, &mut cx)
+    }
+
+    /// A worker's handler.
+    ///
+    /// # Panics
+    ///
+    /// As [`with`](Self::with).
+    pub fn handler<H: Handler<M> + 'static, M: 'static>(&mut self, node: Node<H, M>) -> &mut H {
+        self.worker(node).parts().0
+    }
+
+    /// A service's counters. Their times are real ones.
+    pub fn stats<H, M>(&self, node: Node<H, M>) -> Stats {
+        Stats::of(self.services[node.service].crew.ports())
+    }
+
+    /// The time, which handlers, timers, calls and every timeout of the configuration go by.
+    pub fn now(&self) -> Instant {
+        self.clock.now()
+    }
+
+    /// Gives each running worker one turn, and says whether any had something to do.
+    pub fn step(&mut self) -> bool {
+        let until_due = self.control.commands.ask(Command::Settle).flatten();
+        self.control_due = until_due.map(|left| self.now() + left);
+        self.services.iter_mut().fold(false, |was_busy, service| service.step() | was_busy)
+    }
+
+    /// Takes steps until nothing more happens unless the time moves on.
+    ///
+    /// # Panics
+    ///
+    /// After a million steps, as when two handlers answer each other for ever.
+    pub fn settle(&mut self) {
+        let mut quiet_steps = 0;
+        // A quiet step may still have given the control thread something to do.
+        let is_settled = (0..MOST_STEPS).any(|_| {
+            quiet_steps = if self.step() { 0 } else { quiet_steps + 1 };
+            quiet_steps == 3
+        });
+        assert!(is_settled, "the handlers never run out of work; drive them with `step`");
+    }
+
+    /// Moves the time on, stopping to [settle](Self::settle) at the start and at every deadline.
+    pub fn advance(&mut self, by: Duration) {
+        let end = deadline_after(self.now(), by);
+        self.settle();
+        while self.now() < end {
+            let deadlines = self.services.iter_mut().filter_map(Service::next_deadline);
+            let next = deadlines.chain(self.control_due).fold(end, Instant::min);
+            self.clock.advance(next.saturating_duration_since(self.now()));
+            self.settle();
+        }
+    }
+
+    /// Stops giving a service turns, as if its workers were stuck. Its peers can send until its
+    /// rings are full.
+    pub fn stall<H, M>(&mut self, node: Node<H, M>) {
+        self.services[node.service].is_stalled = true;
+    }
+
+    /// Has each connection that others now have to a service answer [`Error::Full`].
+    pub fn fill<H, M>(&mut self, node: Node<H, M>) {
+        self.jam(node.service, true);
+    }
+
+    /// Undoes [`stall`](Self::stall) and [`fill`](Self::fill).
+    pub fn resume<H, M>(&mut self, node: Node<H, M>) {
+        self.services[node.service].is_stalled = false;
+        self.jam(node.service, false);
+    }
+
+    /// Ends a service with no warning, as if its process were killed. Its addresses are free again.
+    pub fn kill<H, M>(&mut self, node: Node<H, M>) {
+        self.services[node.service].kill();
+    }
+
+    /// Begins to [drain](crate::Runtime::drain) a service, which stops when that is over.
+    pub fn drain<H, M>(&mut self, node: Node<H, M>, within: Duration) {
+        self.services[node.service].crew.drain(within);
+    }
+
+    /// Whether a service has neither stopped nor been killed.
+    pub fn is_running<H, M>(&self, node: Node<H, M>) -> bool {
+        self.services[node.service].fate == Fate::Running
+    }
+
+    fn worker<H: 'static, M: 'static>(&mut self, node: Node<H, M>) -> &mut Worker<H, M> {
+        self.services[node.service].worker(node.worker)
+    }
+
+    fn jam(&mut self, service: usize, is_jammed: bool) {
+        for pool in self.services[service].pools.clone() {
+            self.services.iter_mut().for_each(|service| service.jam(pool, is_jammed));
+        }
+    }
+}
+
+impl fmt::Debug for Simulation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Simulation({} services)", self.services.len())
+    }
+}
+
+impl<H, M> Clone for Node<H, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<H, M> Copy for Node<H, M> {}
+
+impl<H, M> fmt::Debug for Node<H, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Node(service {}, worker {})", self.service, self.worker)
+    }
+}
