@@ -3,7 +3,7 @@
 
 #[allow(dead_code)]
 #[path = "../../src/clock.rs"]
-mod clock;
+pub mod clock;
 pub mod exchange;
 pub mod floor;
 pub mod link;

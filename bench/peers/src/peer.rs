@@ -18,11 +18,11 @@ use crate::link::{Receiver, Sender};
 use crate::payload::Pattern;
 
 const WARM_UP: Duration = Duration::from_millis(100);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// The clock is read between batches, which grow until one takes this long.
 const BATCH_NS: u64 = 200_000;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Options {
     /// Be the passive side
     #[arg(long)]
@@ -84,20 +84,25 @@ impl Options {
     ) -> Result<()> {
         let mut end = End::new(link, pattern, self.pauses);
         let clock = Clock::new();
+        self.on_cue(about, || {
+            match (self.server, self.stream) {
+                (true, true) => end.serve::<false>(),
+                (true, false) => end.serve::<true>(),
+                (false, _) => {
+                    let length = Duration::from_millis(self.milliseconds);
+                    self.spell(&mut end, &clock, length.min(WARM_UP))?;
+                    return self.spell(&mut end, &clock, length);
+                }
+            }
+            Ok(Value::Null)
+        })
+    }
+
+    /// Says that this side is ready, runs when told to, prints the figures and waits to be ended.
+    pub fn on_cue(&self, about: &str, run: impl FnOnce() -> Result<Value>) -> Result<()> {
         println!("{about}");
         ensure!(stdin().read_line(&mut String::new())? > 0, "nobody said when to start");
-        if self.server {
-            if self.stream {
-                end.serve::<false>()
-            } else {
-                end.serve::<true>()
-            }
-            println!("served");
-        } else {
-            let length = Duration::from_millis(self.milliseconds);
-            self.spell(&mut end, &clock, length.min(WARM_UP))?;
-            println!("{}", self.spell(&mut end, &clock, length)?);
-        }
+        println!("{}", run()?);
         stdin().read_line(&mut String::new())?;
         Ok(())
     }

@@ -22,12 +22,21 @@ pub enum Contestant {
     Uct,
     Iceoryx2,
     Tcp,
+    Unix,
     Perftest,
 }
 
 impl Contestant {
-    pub const SHARED_MEMORY: [Self; 7] =
-        [Self::Floor, Self::Sidelane, Self::Aeron, Self::Ucp, Self::Uct, Self::Iceoryx2, Self::Tcp];
+    pub const SHARED_MEMORY: [Self; 8] = [
+        Self::Floor,
+        Self::Sidelane,
+        Self::Aeron,
+        Self::Ucp,
+        Self::Uct,
+        Self::Iceoryx2,
+        Self::Tcp,
+        Self::Unix,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -38,6 +47,7 @@ impl Contestant {
             Self::Uct => "UCX uct",
             Self::Iceoryx2 => "iceoryx2",
             Self::Tcp => "TCP",
+            Self::Unix => "Unix",
             Self::Perftest => "perftest",
         }
     }
@@ -53,6 +63,7 @@ impl Contestant {
     pub fn takes_part(self, work: Work) -> bool {
         match (self, work) {
             (Self::Sidelane, _) => true,
+            (Self::Unix, _) => matches!(work, Work::Sleeping { .. }),
             (Self::Uct, Work::RoundTrip { size }) => size <= UCT_SHORT,
             (_, Work::RoundTrip { .. } | Work::Stream) => true,
             (Self::Floor | Self::Iceoryx2, Work::Stamped { .. }) => true,
@@ -66,11 +77,12 @@ impl Contestant {
     /// sets, each gets rounds of its own and the table shows the best.
     pub fn settings(self, work: Work) -> Vec<String> {
         let listed: &[&str] = match (self, work) {
+            (_, Work::Sleeping { .. }) => &["", "--threaded"],
             (Self::Floor, Work::Stream) => &[
                 "--slots 65536 --batch 256 --pauses 64",
                 "--slots 65536 --batch 256 --pauses 64 --prefetch 32",
             ],
-            (Self::Floor, Work::RoundTrip { .. }) => &["--slots 1", "--slots 16"],
+            (Self::Floor, Work::RoundTrip { .. }) => &["--slots 1", "--slots 4"],
             (Self::Floor, Work::Stamped { .. }) => &["--slots 1"],
             (Self::Aeron, Work::Stream) => {
                 &["--term 16m --nap 100us", "--term 16m --nap 100us --pauses 64"]

@@ -1,4 +1,5 @@
-//! A round of a contestant that we drive: the floor, Aeron, iceoryx2 or TCP.
+//! A round of a contestant that we drive: the floor, Aeron, iceoryx2, a socket, or a layer of
+//! Sidelane that `sidelane bench` does not measure.
 
 use std::path::Path;
 use std::process::Command;
@@ -35,12 +36,21 @@ pub fn round(turn: Turn<'_>) -> Result<Outcome> {
 }
 
 fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
-    let (work, name) = (turn.entry.work, turn.entry.contestant.name().to_lowercase());
+    let (work, contestant) = (turn.entry.work, turn.entry.contestant);
+    let name = match work {
+        Work::Sleeping { .. } => "tokio".to_owned(),
+        Work::Publish { .. } => "fanout".to_owned(),
+        _ => contestant.name().to_lowercase(),
+    };
     let mut command = Command::new(turn.host.programs.join(format!("peer-{name}")));
     command.env("RUST_BACKTRACE", "0").arg("--dir").arg(dir);
-    command.arg(format!("--core={}", turn.host.cores[usize::from(is_server)]));
+    command.arg(format!(
+        "--core={}",
+        turn.host.cores[usize::from(is_server && work != Work::Sleeping { shares_core: true })]
+    ));
     command.arg(format!("--size={}", work.size()));
     command.arg(format!("--milliseconds={}", turn.milliseconds));
+    command.args((contestant == Contestant::Unix).then_some("--unix"));
     command.args(is_server.then_some("--server"));
     command.args(work.verifies().then_some("--verify"));
     command.args((work == Work::Stream).then_some("--stream"));

@@ -101,7 +101,10 @@ fn memory_rows(summary: &Summary<'_>, memory: &Memory) -> Vec<Vec<String>> {
 fn legend(summary: &Summary<'_>) -> Vec<String> {
     let results = summary.results;
     let mut notes = vec![
-        format!("{}. Each contestant is two pinned, spinning processes.", results.machine),
+        format!(
+            "{}. Each contestant is two pinned processes, which spin unless the work says otherwise.",
+            results.machine
+        ),
         format!(
             "A placement is named by its 32 B floor, read before and after every round. Of {} \
              rounds, {} were dropped because it moved. Where there are three placements, the \
@@ -110,7 +113,7 @@ fn legend(summary: &Summary<'_>) -> Vec<String> {
             summary.dropped()
         ),
         "A figure is the median over the rounds kept, and a round trip is a mean unless it says \
-         otherwise. Rounds at 1,000/s are too long to have one placement, so all are kept."
+         otherwise. Rounds at 1,000/s, and those that sleep, have no one placement, so all are kept."
             .to_owned(),
     ];
     for (contestant, about) in &results.contestants {
@@ -118,8 +121,8 @@ fn legend(summary: &Summary<'_>) -> Vec<String> {
             true => "writes and checks every byte, unless only stamped",
             false => "moves the payload, but neither writes nor reads it",
         };
-        let about = if about.is_empty() { "did not run" } else { about };
-        notes.push(format!("{} ({about}) {payload}.", contestant.name()));
+        let about = if about.is_empty() { String::new() } else { format!(" ({about})") };
+        notes.push(format!("{}{about} {payload}.", contestant.name()));
         if *contestant == Contestant::Aeron {
             notes.push(
                 "Aeron's driver is a third process, which naps and is not pinned.".to_owned(),

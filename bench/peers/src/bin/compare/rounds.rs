@@ -89,10 +89,17 @@ fn entries(options: &Options, results: &Results) -> Vec<Entry> {
 
 pub fn measure(options: &Options, host: &Host) -> Result<Results> {
     let entered = Contestant::SHARED_MEMORY.into_iter().filter(|&one| options.enters(one));
+    let works = Work::chosen(options);
+    let takes_part = |one: &Contestant| {
+        *one == Contestant::Sidelane || works.iter().any(|work| one.takes_part(*work))
+    };
     let mut results = Results {
         machine: host.describe(),
-        works: Work::chosen(options),
-        contestants: entered.map(|contestant| (contestant, String::new())).collect(),
+        works: works.clone(),
+        contestants: entered
+            .filter(takes_part)
+            .map(|contestant| (contestant, String::new()))
+            .collect(),
         ..Results::default()
     };
     if options.includes(Group::Memory) && options.enters(Contestant::Sidelane) {
@@ -118,6 +125,9 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
         let missing = options.missing.iter().find(|(named, _)| *named == entry.contestant);
         let outcome = match (missing, entry.contestant) {
             (Some((_, why)), _) => Err(anyhow!("{why}")),
+            _ if matches!(entry.work, Work::Sleeping { .. } | Work::Publish { .. }) => {
+                driven::round(turn)
+            }
             (_, Contestant::Sidelane) => sidelane::round(turn),
             (_, Contestant::Ucp | Contestant::Uct) => ucx.round(turn),
             _ => driven::round(turn),
@@ -126,7 +136,9 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
             Ok(Outcome { floor_ns, figures, about }) => {
                 floor = floor_ns[1];
                 schedule.note_round(index, steady(floor_ns));
-                results.contestants.insert(entry.contestant, about);
+                if !about.is_empty() {
+                    results.contestants.insert(entry.contestant, about);
+                }
                 results.rounds.push(Round { entry, at_seconds, floor_ns, figures });
             }
             Err(_) if is_interrupted() => {}

@@ -1,4 +1,4 @@
-//! Running `sidelane bench`, which is the only way in which Sidelane is measured.
+//! Running `sidelane bench`.
 
 use std::process::Command;
 
@@ -29,7 +29,7 @@ pub fn figures(run: &mut Process) -> Result<Value> {
 
 pub fn round(turn: Turn<'_>) -> Result<Outcome> {
     let (scratch, work) = (Scratch::new()?, turn.entry.work);
-    let mode = if work == Work::Stream { "rate" } else { "latency" };
+    let mode = if matches!(work, Work::Stream | Work::PipelinedCalls) { "rate" } else { "latency" };
     let mut command = bench(turn.host, &scratch, mode);
     command.arg(format!("--size={}", work.size()));
     command.arg(format!("--duration={}ms", turn.milliseconds));
@@ -38,6 +38,7 @@ pub fn round(turn: Turn<'_>) -> Result<Outcome> {
     command.args(match work {
         Work::BesideIdle => Some(format!("--idle-connections={CONNECTIONS}")),
         Work::FirstMessage => Some(format!("--connections={CONNECTIONS}")),
+        Work::Call | Work::PipelinedCalls => Some("--op=call".to_owned()),
         _ => None,
     });
     command.args(turn.entry.settings.split_whitespace());

@@ -1,6 +1,6 @@
 //! Sidelane's targets over shared memory, held against what was measured.
 
-use crate::contestant::Contestant::{self, Aeron, Floor, Sidelane, Tcp, Ucp};
+use crate::contestant::Contestant::{self, Aeron, Floor, Sidelane, Tcp, Ucp, Unix};
 use crate::summary::{Scope, Summary};
 use crate::table::{Bound, Check};
 use crate::work::{LARGE, Metric, SMALL, Work};
@@ -47,6 +47,17 @@ pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
         Work::Paced { .. } => vec![against(Bound::AtMost(1.0), Aeron)],
         Work::BesideIdle => {
             vec![check(Bound::AtMost(1.5), "that with none", summary.best(Sidelane, small))]
+        }
+        Work::Call => vec![check(Bound::AtMost(1.25), "round trip", summary.best(Sidelane, small))],
+        Work::PipelinedCalls => {
+            let stream = summary.best(Sidelane, Scope { work: Work::Stream, ..scope });
+            vec![check(Bound::AtLeast(0.25), "one way", stream)]
+        }
+        Work::Sleeping { .. } => vec![against(Bound::AtMost(1.0), Unix)],
+        Work::SMALL_PUBLISH => Vec::new(),
+        Work::Publish { .. } => {
+            let small = summary.best(Sidelane, Scope { work: Work::SMALL_PUBLISH, ..scope });
+            vec![check(Bound::AtMost(2.0), "1 KiB", small)]
         }
         Work::FirstMessage => vec![
             against(Bound::Below(1.0), Tcp),

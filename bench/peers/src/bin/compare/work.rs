@@ -28,6 +28,12 @@ pub enum Group {
     Sweep,
     /// Round trips beside 1,000 idle connections, and on one of them
     Idle,
+    /// 32 B calls, one at a time and pipelined
+    Calls,
+    /// 32 B round trip between sleeping Tokio tasks
+    Tokio,
+    /// The cost of publishing 1 KiB and 1 MiB to eight subscribers
+    Fanout,
     /// Memory for many connections, and for a long run
     Memory,
     /// For rdma: instructions for a message sent and one received
@@ -51,6 +57,14 @@ pub enum Work {
     },
     BesideIdle,
     FirstMessage,
+    Call,
+    PipelinedCalls,
+    Sleeping {
+        shares_core: bool,
+    },
+    Publish {
+        size: usize,
+    },
 }
 
 /// What is read from a round.
@@ -65,6 +79,7 @@ pub enum Metric {
 
 impl Work {
     pub const SMALL_ROUND_TRIP: Self = Self::RoundTrip { size: SMALL };
+    pub const SMALL_PUBLISH: Self = Self::Publish { size: 1 << 10 };
 
     /// What the options ask for, with the work that its targets are held against.
     pub fn chosen(options: &Options) -> Vec<Self> {
@@ -77,6 +92,12 @@ impl Work {
             (Group::Stamped, [LARGE, LARGEST].map(|size| Self::Stamped { size }).into()),
             (Group::Tail, [SLOW_RATE, FAST_RATE].map(|rate| Self::Paced { rate }).into()),
             (Group::Idle, vec![Self::SMALL_ROUND_TRIP, Self::BesideIdle, Self::FirstMessage]),
+            (
+                Group::Calls,
+                vec![Self::SMALL_ROUND_TRIP, Self::Stream, Self::Call, Self::PipelinedCalls],
+            ),
+            (Group::Tokio, [false, true].map(|shares_core| Self::Sleeping { shares_core }).into()),
+            (Group::Fanout, vec![Self::SMALL_PUBLISH, Self::Publish { size: LARGE }]),
             (Group::Sweep, sweep),
         ];
         let mut chosen = Vec::new();
@@ -92,7 +113,7 @@ impl Work {
 
     pub fn size(self) -> usize {
         match self {
-            Self::RoundTrip { size } | Self::Stamped { size } => size,
+            Self::RoundTrip { size } | Self::Stamped { size } | Self::Publish { size } => size,
             _ => SMALL,
         }
     }
@@ -119,19 +140,26 @@ impl Work {
         }
     }
 
-    /// Whether a round is too long to count on the cores staying where they are.
+    /// Whether a round is too long to count on the cores staying where they are. Those that
+    /// sleep are moved all the time.
     pub fn outlasts_placements(self) -> bool {
-        self.rate() == Some(SLOW_RATE)
+        self.rate() == Some(SLOW_RATE) || matches!(self, Self::Sleeping { .. })
     }
 
     /// Whether it gets more rounds than the rest.
     pub fn is_headline(self) -> bool {
-        matches!(self, Self::Stream | Self::RoundTrip { size: SMALL | LARGE })
+        matches!(
+            self,
+            Self::Stream
+                | Self::RoundTrip { size: SMALL | LARGE }
+                | Self::Call
+                | Self::Sleeping { shares_core: false }
+        )
     }
 
     pub fn metrics(self) -> &'static [Metric] {
         match self {
-            Self::Stream => &[Metric::Rate],
+            Self::Stream | Self::PipelinedCalls => &[Metric::Rate],
             Self::Paced { .. } => &[Metric::P50, Metric::P99, Metric::P99_9],
             Self::FirstMessage => &[Metric::P50],
             _ => &[Metric::Mean],
@@ -150,6 +178,13 @@ impl Work {
             }
             Self::BesideIdle => format!("{size} round trip beside 1,000 idle connections"),
             Self::FirstMessage => format!("First {size} on an idle one of 1,000, p50"),
+            Self::Call => format!("{size} call and response"),
+            Self::PipelinedCalls => format!("{size} calls, 1,024 in flight"),
+            Self::Sleeping { shares_core } => {
+                let cores = if shares_core { "one core" } else { "two cores" };
+                format!("{size} round trip, sleeping Tokio tasks on {cores}")
+            }
+            Self::Publish { .. } => format!("Publishing {size} to eight, the publisher's time"),
         }
     }
 }
