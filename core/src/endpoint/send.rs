@@ -38,7 +38,7 @@ impl Endpoint {
     /// [`Error::Full`] if there is no room now, [`Error::Closed`] and [`Error::TooLarge`].
     #[inline(always)]
     pub fn send(&mut self, conn: ConnId, body: &[u8]) -> Result<()> {
-        self.send_with_header(conn, &[], body)
+        self.send_plain(conn, [], body.len(), copy_of(body))
     }
 
     /// As [`send`](Self::send), behind a header of up to [`MAX_HEADER`](Self::MAX_HEADER) bytes.
@@ -68,7 +68,7 @@ impl Endpoint {
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
-        self.send_plain(conn, &[], max_len, encode)
+        self.send_plain(conn, [], max_len, encode)
     }
 
     /// Sends a buffer from this endpoint's pool. A large one is never copied by a CPU, and returns
@@ -119,11 +119,11 @@ impl Endpoint {
     fn send_plain(
         &mut self,
         conn: ConnId,
-        header: &[u8],
+        header: impl AsRef<[u8]>,
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
-        let Err(encode) = self.send_in_ring::<0, _>(conn, header, max_len, encode) else {
+        let Err(encode) = self.send_in_ring::<0, _>(conn, header.as_ref(), max_len, encode) else {
             return Ok(());
         };
         unlikely();
@@ -148,14 +148,16 @@ impl Endpoint {
         self.conns.get_mut(conn.index()).filter(|found| found.fast_id == conn)
     }
 
+    /// The header is an array where its length is known, which makes that a constant here too.
     #[inline(never)]
     pub(super) fn send_otherwise<const TAGGED: u8>(
         &mut self,
         conn: ConnId,
-        header: &[u8],
+        header: impl AsRef<[u8]>,
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
+        let header = header.as_ref();
         #[cfg(verbs)]
         if let longest = Frame::new(frame::MESSAGE | TAGGED, header.len(), max_len)
             && let Some(conn) = self.ready(conn)

@@ -81,7 +81,7 @@ impl Endpoint {
     ) -> Result<()> {
         let index = self.postable(conn, max_len)?;
         if max_len <= self.conns[index].terms.small_message && self.has_room(index, max_len) {
-            return self.send_otherwise::<TAGGED>(conn, &tag.encode(), max_len, encode);
+            return self.send_otherwise::<TAGGED>(conn, tag.encode(), max_len, encode);
         }
         let body = encoded(self.alloc(max_len)?, encode);
         self.post(index, tag, Some(body));

@@ -74,6 +74,15 @@ impl Frame {
         Some(Self::unchecked(word)).filter(|frame| frame.is_within(small_message)).ok_or(TOO_LONG)
     }
 
+    /// As [`decode`](Self::decode), for a small message with no tag alone.
+    #[cfg(verbs)]
+    #[inline(always)]
+    pub(crate) fn plain_message(word: u64, small_message: usize) -> Option<Self> {
+        // The tag's bit is left in the length, which it makes too long.
+        let frame = Self::new(MESSAGE, (word >> 32) as usize & 127, (word >> 40) as usize);
+        (word as u8 & KIND_MASK == MESSAGE && frame.is_within(small_message)).then_some(frame)
+    }
+
     #[inline]
     pub(crate) fn body_offset(self) -> usize {
         (self.header_len + 7) & !7

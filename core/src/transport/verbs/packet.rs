@@ -2,7 +2,7 @@
 
 use crate::connect::greeting::VERSION;
 use crate::transport::Violation;
-use crate::transport::frame::{Frame, Incoming, MESSAGE, WORD};
+use crate::transport::frame::{Frame, Incoming, WORD};
 
 pub(crate) const HEADER: usize = 8;
 const LOAN: u8 = 1;
@@ -71,12 +71,11 @@ impl<'a> Frames<'a> {
     /// Steps past the next frame, if it is a valid small message.
     #[inline(always)]
     pub(crate) fn take_message(&mut self) -> Option<Incoming<'a>> {
-        let (frame, content) = frame_at(self.rest, 0, self.small_message).ok()?;
-        if frame.kind != MESSAGE {
-            return None;
-        }
-        self.rest = self.rest.get(span(content.len())..)?;
-        Some(frame.over(content))
+        let (word, rest) = self.rest.split_first_chunk()?;
+        let frame = Frame::plain_message(u64::from_le_bytes(*word), self.small_message)?;
+        let content;
+        (content, self.rest) = rest.split_at_checked(span(frame.content_len()) - WORD)?;
+        Some(frame.over(&content[..frame.content_len()]))
     }
 
     #[inline(always)]
