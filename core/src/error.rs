@@ -11,8 +11,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// There is no room now. [`Event::Writable`](crate::Event::Writable) follows when there is.
-    #[error("the connection has no room now; try again after its Writable event")]
+    /// There is no room now. [`Event::Writable`](crate::Event::Writable) follows when there is,
+    /// or for a topic [`Event::TopicReady`](crate::Event::TopicReady).
+    #[error("there is no room now; try again after the event Writable, or for a topic TopicReady")]
     Full,
     /// The pool has no room now. [`Event::PoolReady`](crate::Event::PoolReady) follows when a
     /// buffer comes back.

@@ -8,6 +8,7 @@
 use std::any::{Any, TypeId};
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{fmt, io};
@@ -55,7 +56,9 @@ impl Lender {
 impl Drop for Lender {
     fn drop(&mut self) {
         // SAFETY: it came from a box, and its bytes are no longer lent.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        let owner = unsafe { Box::from_raw(self.0.as_ptr()) };
+        // The last holder may be a thread that others depend on.
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(owner)));
     }
 }
 
@@ -88,7 +91,8 @@ impl Mapping {
         Ok(mapping)
     }
 
-    /// Takes over the bytes of a `Vec<u8>`, a mapped file or the like.
+    /// Takes over the bytes of a `Vec<u8>`, a mapped file or the like. A panic in its destructor
+    /// goes no further.
     pub fn adopt<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
         let mut owner = NonNull::from(Box::leak(Box::new(owner)));
         let lender = Some(Lender(owner, TypeId::of::<T>()));

@@ -98,6 +98,8 @@ pub(super) struct Details {
     /// The generation in each of the peer's window slots, or 0.
     pub(super) remote_windows: Vec<u32>,
     pub(super) is_paused: bool,
+    /// It has subscribed, or given up on a call, so answers may come that no open call stands for.
+    pub(super) may_be_owed: bool,
     pub(super) owes_drain: bool,
     pub(super) peer_is_draining: bool,
     pub(super) stall: Stall,
@@ -137,6 +139,7 @@ impl Conn {
             grants: Grants::default(),
             remote_windows: Vec::new(),
             is_paused: false,
+            may_be_owed: false,
             owes_drain: false,
             peer_is_draining: false,
             stall: Stall::default(),
@@ -187,7 +190,7 @@ impl Conn {
         let is_fast = is_open && self.is_hot && self.is_usable() && self.details.queue.is_empty();
         self.fast_id = if is_fast { self.id } else { ConnId::NONE };
         let end = &self.details.end;
-        let is_held = self.details.is_paused || self.is_swamped();
+        let is_held = self.details.is_paused || self.is_ignored();
         self.is_receiving = is_open && !is_held && !end.close_received && end.cut.is_none();
     }
 

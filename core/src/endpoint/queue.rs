@@ -13,6 +13,8 @@ use crate::transport::frame::{self, MAX_HEADER};
 
 /// Messages that can be sent before a connection is open.
 pub(super) const MAX_EARLY: usize = 16;
+/// More answers than a peer's calls and subscriptions can be waiting for.
+const MAX_QUEUED: usize = 1 << 21;
 
 pub(super) struct Queued {
     tagged: u8,
@@ -91,10 +93,16 @@ impl Queue {
 }
 
 impl Conn {
-    /// Whether the peer asks for more than it takes, and so is not read from. That would deadlock
-    /// with a peer in the same state, so it waits until no call of ours is open.
+    /// Whether the peer asks for more than it takes, while no call of ours is open.
     pub(super) fn is_swamped(&self) -> bool {
         self.details.queue.is_over_share && self.open_calls == 0 && self.is_usable()
+    }
+
+    /// Whether it is not read from until it takes more. That would deadlock with a peer in the same
+    /// state, so a side that the peer may owe answers reads on.
+    pub(super) fn is_ignored(&self) -> bool {
+        let is_flooded = self.details.queue.len() > MAX_QUEUED && self.is_usable();
+        is_flooded || self.is_swamped() && !self.details.may_be_owed
     }
 
     /// Since when it has been swamped with nothing leaving, counting from `now` if that is new.

@@ -131,7 +131,8 @@ pub(super) struct Revocation {
 
 impl Endpoint {
     /// Opens a further window to the peer, who gets [`Event::Window`] with `header`, in order with
-    /// messages. A connection has up to 64 windows open each way.
+    /// messages. A connection has up to 64 windows open each way, and has no room for one before
+    /// [`Event::Connected`].
     ///
     /// # Errors
     ///
@@ -172,7 +173,8 @@ impl Endpoint {
     /// peers do, and the window can then be granted again.
     ///
     /// A same-host peer that is stuck in a write is left behind by moving the window to fresh
-    /// pages, so do not write to it yourself until the event. An RDMA operation that races with the
+    /// pages, so do not write to it yourself until the event, and a [`read_many`](Self::read_many)
+    /// into it may fail. An RDMA operation that races with the
     /// revocation closes its connection, and so does an accept whose hello has the window.
     ///
     /// # Errors

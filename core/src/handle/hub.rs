@@ -30,6 +30,8 @@ pub(super) struct Core {
     pub(super) state: State,
     pub(super) driver: Waker,
     pub(super) is_stopping: bool,
+    /// The endpoint has been dropped too, so it touches no memory any more.
+    has_ended: bool,
     is_asleep: bool,
     /// A caller has used the endpoint since the driver armed it.
     is_disturbed: bool,
@@ -58,6 +60,7 @@ impl Hub {
             state: State::default(),
             driver: port.doorbell.clone().into(),
             is_stopping: false,
+            has_ended: false,
             is_asleep: false,
             is_disturbed: false,
         };
@@ -95,6 +98,14 @@ impl Hub {
         core.state.wake_all();
         core.endpoint.take()
     }
+
+    /// Drops the endpoint, which may go on with its transfers meanwhile, and only then fails them.
+    pub(super) fn end(&self) {
+        drop(self.retire());
+        let mut core = self.lock();
+        core.has_ended = true;
+        core.state.wake_all();
+    }
 }
 
 impl Core {
@@ -105,6 +116,10 @@ impl Core {
 
     pub(super) fn endpoint(&mut self) -> Result<&mut Endpoint> {
         self.parts().map(|(endpoint, _)| endpoint)
+    }
+
+    fn will_never_give(&self, sign: Sign) -> bool {
+        self.has_ended || self.endpoint.is_none() && !matches!(sign, Sign::Result(_))
     }
 
     pub(super) fn turn(&mut self) -> usize {
@@ -169,7 +184,7 @@ impl<H: Deref<Target = Hub>> Waiter<H> {
         match attempt(&mut core) {
             Ok(value) => Poll::Ready(Ok(value)),
             Err(Halt::Failed(error)) => Poll::Ready(Err(error)),
-            Err(Halt::Until(_)) if core.endpoint.is_none() => Poll::Ready(Err(Error::Closed)),
+            Err(Halt::Until(sign)) if core.will_never_give(sign) => Poll::Ready(Err(Error::Closed)),
             Err(Halt::Until(sign)) => {
                 self.place = Some(core.state.wait(sign, cx.waker().clone()));
                 Poll::Pending

@@ -56,7 +56,7 @@ impl Future for Driver {
 impl Drop for Driver {
     /// The runtime may be shutting down.
     fn drop(&mut self) {
-        drop(self.hub.retire());
+        self.hub.end();
     }
 }
 

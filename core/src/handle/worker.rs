@@ -48,7 +48,7 @@ impl Work for Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        drop(self.0.retire());
+        self.0.end();
     }
 }
 

@@ -31,6 +31,7 @@ pub(crate) struct Bulk {
     pub(crate) direction: Direction,
     pub(crate) key: WindowKey,
     pub(crate) local: Window,
+    pages_id: u64,
     /// What has yet to be begun, with the next last. Each lies inside both windows.
     pieces: Vec<Piece>,
     pub(crate) total: usize,
@@ -44,10 +45,14 @@ impl Bulk {
         (key, local): (WindowKey, &Window),
         pieces: &[Piece],
     ) -> Result<Self> {
+        let pages_id = local.pages_id();
+        if direction == Direction::Read && local.is_being_revoked() {
+            return Err(Window::being_revoked());
+        }
         let mut pieces = plan(direction, (local.size(), key.len), pieces)?;
         pieces.reverse();
         let total = pieces.iter().map(|piece| piece.len).sum();
-        Ok(Self { token, direction, key, local: local.clone(), pieces, total, moved: 0 })
+        Ok(Self { token, direction, key, local: local.clone(), pages_id, pieces, total, moved: 0 })
     }
 
     /// The next bytes to move, up to `most` of them.
@@ -67,6 +72,13 @@ impl Bulk {
 
     pub(crate) fn is_complete(&self) -> bool {
         self.moved == self.total
+    }
+
+    /// Its token and its result. A read fails if its bytes may have landed on abandoned pages.
+    pub(crate) fn end(self, result: Result<()>) -> (u64, Result<()>) {
+        let is_lost = self.direction == Direction::Read && self.local.pages_id() != self.pages_id;
+        let lost = Error::Denied("this side's window was revoked during the read; read again");
+        (self.token, if is_lost { result.and(Err(lost)) } else { result })
     }
 }
 
@@ -113,6 +125,20 @@ mod tests {
     fn pieces_that_adjoin_on_both_sides_are_merged_whatever_their_order() {
         let pieces = [[20, 120, 5], [0, 100, 10], [25, 0, 5], [7, 7, 0], [10, 110, 10]];
         assert_eq!(planned(Direction::Read, &pieces), Ok(vec![[0, 100, 25], [25, 0, 5]]));
+    }
+
+    #[test]
+    fn a_read_does_not_outlast_the_pages_that_it_lands_on() {
+        let local = Window::new(100, crate::Rights::WRITE).unwrap();
+        let key = WindowKey::first(100, crate::Rights::READ);
+        let read = || Bulk::new(7, Direction::Read, (key, &local), &[]);
+        let overtaken = read().unwrap();
+        local.begin_revocation(1).unwrap();
+        assert!(read().is_err());
+        local.move_to_fresh_pages().unwrap();
+        local.end_revocation();
+        assert!(matches!(overtaken.end(Ok(())), (7, Err(Error::Denied(_)))));
+        assert_eq!(read().unwrap().end(Ok(())), (7, Ok(())));
     }
 
     #[test]

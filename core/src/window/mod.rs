@@ -78,6 +78,9 @@ impl Window {
     /// [scattered transfer](crate::Endpoint::read_many) on any transport. **It cannot be opened over
     /// shared memory**, since Linux has no way to share private pages: that gives [`Error::Denied`].
     ///
+    /// Unless it is given back, it may be dropped on a thread of the library's, so its destructor must
+    /// not block or use a [handle](crate::handle).
+    ///
     /// # Errors
     ///
     /// For a length of 0, and for [`Rights::ATOMIC`] on memory that is not aligned to 8 bytes. The
@@ -248,6 +251,10 @@ impl Window {
 
     pub(crate) fn end_revocation(&self) {
         compare_swap(&self.0.grantor, BEING_REVOKED, UNCLAIMED);
+    }
+
+    pub(crate) fn is_being_revoked(&self) -> bool {
+        self.0.grantor.load(Ordering::SeqCst) == BEING_REVOKED
     }
 
     pub(crate) fn being_revoked() -> Error {

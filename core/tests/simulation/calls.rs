@@ -101,3 +101,25 @@ fn a_caller_that_takes_no_responses_is_closed_in_the_end() {
     assert!(matches!(sim.handler(server).closes[..], [(_, CloseReason::TimedOut(_))]));
     assert_eq!(sim.handler(client).responses.len(), 11);
 }
+
+#[test]
+fn two_sides_that_owe_much_to_calls_given_up_still_hear_each_other() {
+    let (mut sim, server, client, conn) = pair("connection.loan_bytes = '64KiB'");
+    let sides = [(client, conn), (server, sim.handler(server).connections[0])];
+    for (side, conn) in sides {
+        sim.with(side, |_, cx| {
+            (0..100).for_each(|n| _ = cx.call(conn, 0, b"", SECOND, n).unwrap())
+        });
+    }
+    sim.advance(SECOND);
+    for (side, _) in sides {
+        sim.with(side, |probe, cx| {
+            assert_eq!((probe.calls.len(), probe.responses.len()), (100, 100));
+            probe.calls.iter().for_each(|call| cx.respond(call.0, &[0; 2000]).unwrap());
+        });
+    }
+    sim.settle();
+    sim.with(client, |_, cx| cx.send(conn, b"still here")).unwrap();
+    sim.settle();
+    assert_eq!(sim.handler(server).messages, [b"still here"]);
+}

@@ -86,7 +86,7 @@ fn each_policy_acts_at_exactly_the_backlog() {
         let seen = (fourth, next[&id], missed.get(&id), endings.get(&id), is_ready);
         match lag {
             Lag::Hold => assert_eq!(seen, ((Err(Error::Full), Some((3, 0))), 4, None, None, true)),
-            Lag::Skip => assert_eq!(seen, ((Ok(4), Some((0, 4))), 5, Some(&4), None, false)),
+            Lag::Skip => assert_eq!(seen, ((Ok(4), Some((1, 3))), 5, Some(&3), None, false)),
             _ => assert_eq!(seen, ((Ok(4), None), 1, None, Some(&Ending::TooSlow), false)),
         }
         assert_eq!(
@@ -224,4 +224,15 @@ fn subscribers_that_come_go_and_stall_at_random_get_what_they_were_promised() {
         assert_eq!(sim.handler(publisher).members, 0, "seed {seed}");
         assert_eq!(sim.stats(publisher).snapshot().workers[0].pool_used_bytes, 2048, "seed {seed}");
     }
+}
+
+#[test]
+fn subscribing_faster_than_the_answers_are_read_does_not_jam_the_connection() {
+    let (mut sim, publisher, subscriber, conn) = crate::pair("connection.loan_bytes = '64KiB'");
+    let topic = sim.with(publisher, |_, cx| cx.topic("t", TopicOptions::new())).unwrap();
+    sim.with(subscriber, |_, cx| {
+        (0..3000).for_each(|_| _ = cx.subscribe(conn, "t", Lag::Hold).unwrap())
+    });
+    sim.settle();
+    assert_eq!(sim.with(publisher, |_, cx| cx.subscribers(topic).count()), 3000);
 }

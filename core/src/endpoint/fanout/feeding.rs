@@ -86,11 +86,10 @@ impl Endpoint {
             if !self.has_room(index, 0) {
                 return Offered::NoRoom(None);
             }
-            self.post(index, member.tag(kind::GAP, end), None);
-            let missed = member.missed + (end - member.cursor);
-            self.fanout.members[key] = Member { cursor: end, is_skipping: false, missed, ..member };
+            self.post(index, member.tag(kind::GAP, member.cursor), None);
+            self.fanout.members[key].is_skipping = false;
         }
-        for sequence in self.fanout.members[key].cursor..end {
+        for sequence in member.cursor..end {
             let body = self.fanout.topics[member.topic].backlog.body(sequence).clone();
             match self.offer_to(&member, sequence, &body) {
                 Offered::Sent => self.release(key, sequence + 1),
@@ -108,15 +107,19 @@ impl Endpoint {
     pub(super) fn release(&mut self, key: usize, end: u64) {
         let member = &self.fanout.members[key];
         let topic = &mut self.fanout.topics[member.topic];
-        if member.is_skipping {
-            return;
-        }
         let end = end.min(topic.next).min(member.until);
         let freed = topic.backlog.release(member.cursor..end, member.lag);
         self.fanout.charge -= freed;
         if (freed > 0 || !topic.backlog.is_held()) && std::mem::take(&mut topic.is_awaited) {
             self.events.push_back(Event::TopicReady { topic: topic.id });
         }
+    }
+
+    pub(super) fn skip_to(&mut self, key: usize, sequence: u64) {
+        self.release(key, sequence);
+        let member = &mut self.fanout.members[key];
+        member.missed += sequence - member.cursor;
+        (member.cursor, member.is_skipping) = (sequence, true);
     }
 
     /// Gives up on the subscribers that are furthest behind, until the backlogs are within bounds.
@@ -143,12 +146,12 @@ impl Endpoint {
         for at in (0..self.fanout.topics[topic_key].members.len()).rev() {
             let key = self.fanout.topics[topic_key].members[at];
             let member = self.fanout.members[key];
-            if member.is_skipping || member.cursor != first || member.until <= first {
+            if member.cursor != first || member.until <= first {
                 continue;
             }
             if member.lag == Lag::Skip {
-                self.release(key, u64::MAX);
-                self.fanout.members[key].is_skipping = true;
+                let newest = self.fanout.topics[topic_key].next.min(member.until) - 1;
+                self.skip_to(key, newest.max(first + 1));
             } else {
                 let report = Report::TooSlow(self.fanout.topics[topic_key].name.clone());
                 self.command(Command::Report(self.port.clone(), member.conn, report));

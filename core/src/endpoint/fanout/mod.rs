@@ -113,7 +113,7 @@ struct Member {
     until: u64,
     /// It is in its connection's `behind`.
     is_behind: bool,
-    /// It has given up on the backlog, and has yet to be told.
+    /// It has skipped up to its cursor, and has yet to be told. Until then it keeps skipping.
     is_skipping: bool,
     missed: u64,
 }

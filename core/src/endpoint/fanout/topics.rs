@@ -128,14 +128,13 @@ impl Endpoint {
             topic.into_iter().flat_map(|topic| topic.members.iter().map(move |key| (topic, key)));
         members.map(|(topic, key)| {
             let member = &self.fanout.members[*key];
-            let behind = topic.next.min(member.until) - member.cursor;
             let link = self.conns[member.conn.index()].link.as_ref();
             Subscriber {
                 conn: member.conn,
                 lag: member.lag,
                 untaken_bytes: link.map_or(0, Link::untaken_bytes),
-                waiting: if member.is_skipping { 0 } else { behind },
-                missed: member.missed + if member.is_skipping { behind } else { 0 },
+                waiting: topic.next.min(member.until) - member.cursor,
+                missed: member.missed,
             }
         })
     }
@@ -190,10 +189,13 @@ impl Endpoint {
             if conn.fast_id != member.conn && !conn.is_usable() {
                 member.until = member.until.min(sequence);
             }
-            if member.is_skipping || member.until <= sequence {
+            if member.until <= sequence {
                 continue;
             }
             let member = *member;
+            if member.is_skipping {
+                self.skip_to(member_key, sequence);
+            }
             if !member.is_behind && self.offer_to(&member, sequence, &body) == Offered::Sent {
                 self.fanout.members[member_key].cursor += 1;
             } else {

@@ -117,7 +117,7 @@ impl Endpoint {
         token: u64,
     ) -> Result<CallId> {
         let id = self.admit_call(conn)?;
-        self.send_otherwise::<TAGGED>(conn, &id.tag(kind::CALL, method).encode(), max_len, encode)?;
+        self.send_otherwise::<TAGGED>(conn, id.tag(kind::CALL, method).encode(), max_len, encode)?;
         Ok(self.open_call(id, timeout, token))
     }
 
@@ -209,6 +209,7 @@ impl Endpoint {
             let conn = &mut self.conns[index];
             conn.open_calls -= 1;
             was_sent = !conn.details.queue.withdraw_call(call.serial, self.loan_limit);
+            conn.details.may_be_owed |= was_sent;
             conn.refresh();
             let is_wanted = was_sent && !matches!(cause, Cause::Closed(_)) && conn.is_usable();
             if is_wanted && self.has_room(index, 0) {

@@ -22,7 +22,8 @@ impl Endpoint {
     /// Answers a call with a copy of `body`.
     ///
     /// It is never refused for lack of room on the connection: the response then waits in the
-    /// pool. A peer with more than `connection.loan_bytes` waiting is not read from meanwhile.
+    /// pool. A peer with more than `connection.loan_bytes` waiting is not read from meanwhile,
+    /// unless this side has calls or subscriptions of its own on the connection.
     ///
     /// # Errors
     ///

@@ -62,7 +62,7 @@ impl Host {
 
 /// Our half of a connection, made and passed to the peer.
 struct Prepared {
-    half: (Segment, Sleeper),
+    half: (Segment, Sleeper, Mapping),
     bell: Watched<OwnedFd>,
     terms: Terms,
     theirs: Greeting,
@@ -323,6 +323,7 @@ fn prepare(
     let region = Region::new(&options)?;
     let file = region.file();
     region.mapping().write(layout::SKEW, &skew.to_le_bytes());
+    let mirror = Mapping::open(file.as_fd(), Access::Read)?;
     let segment = Segment::new(region.into_mapping(), ring, terms.small_message);
     let segment = segment.expect("it was made long enough");
     segment.store(layout::VERSION, VERSION.into(), Ordering::Relaxed);
@@ -332,7 +333,7 @@ fn prepare(
     }
     let sleeper = Sleeper::new(&segment, offer.port.may_sleep.load(Ordering::Relaxed));
     let bell = Bells::ours(&offer.port, offer.conn.index() as u64)?;
-    Ok((Prepared { half: (segment, sleeper), bell, terms, theirs }, file))
+    Ok((Prepared { half: (segment, sleeper, mirror), bell, terms, theirs }, file))
 }
 
 fn map(file: &OwnedFd, access: Access) -> Result<Mapping, CloseReason> {

@@ -61,11 +61,13 @@ struct Rest {
     max_operations: usize,
     bulks: VecDeque<Bulk>,
     is_halted: bool,
+    /// Our segment again, as the peer sees it, for threads that look while we write.
+    mirror: Arc<Mapping>,
 }
 
 impl Link {
     pub(super) fn new(
-        (ours, sleeper): (Segment, Sleeper),
+        (ours, sleeper, mirror): (Segment, Sleeper, Mapping),
         theirs: Segment,
         bells: Bells,
         anchor: Anchor,
@@ -82,6 +84,7 @@ impl Link {
             max_operations,
             bulks: VecDeque::new(),
             is_halted: false,
+            mirror: Arc::new(mirror),
         };
         Self {
             writer: Writer::new(&ours),
@@ -319,7 +322,7 @@ impl Link {
             false => imports.copy_some(&self.ours, &self.theirs, bulk),
         };
         let has_ended = result.is_err() || bulk.is_complete();
-        Some((has_ended.then(|| bulks.pop_front())??.token, result))
+        Some(has_ended.then(|| bulks.pop_front())??.end(result))
     }
 
     pub(crate) fn show_levels(&self, meters: &ConnMeters) {
@@ -327,7 +330,7 @@ impl Link {
     }
 
     pub(crate) fn probe(&self) -> Probe {
-        Probe { ours: self.ours.view(), theirs: self.theirs.view() }
+        Probe { ours: self.ours.view_through(self.rest.mirror.clone()), theirs: self.theirs.view() }
     }
 
     /// Has the link seem full, or no longer, if its peer has this pool.

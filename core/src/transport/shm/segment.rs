@@ -90,7 +90,7 @@ impl Segment {
     pub(super) fn content_mut(&mut self, position: u64, frame: Frame) -> &mut [u8] {
         debug_assert_eq!(self.mapping.access(), Access::ReadWrite);
         assert!(frame.is_within(self.small_message));
-        // SAFETY: in bounds, and `&mut self` shuts out the only other way to these bytes.
+        // SAFETY: in bounds, and `&mut self` shuts out the only other way to this mapping.
         unsafe { slice::from_raw_parts_mut(self.at(position).add(WORD), frame.content_len()) }
     }
 
@@ -110,9 +110,15 @@ impl Segment {
         Cutter { ring, mask, small_message, cut: expected, mapped: PhantomData }
     }
 
+    /// For the peer's segment.
     pub(super) fn view(&self) -> View {
-        let start = self.ring.addr() - self.start.addr();
-        View { mapping: self.mapping.clone(), start, ring: self.ring() }
+        self.view_through(self.mapping.clone())
+    }
+
+    /// A writable mapping is never shared, since [`content_mut`](Self::content_mut) lends it out.
+    pub(super) fn view_through(&self, mapping: Arc<Mapping>) -> View {
+        assert_eq!(mapping.access(), Access::Read);
+        View { mapping, start: self.ring.addr() - self.start.addr(), ring: self.ring() }
     }
 
     #[cfg(any(test, fuzzing))]

@@ -112,7 +112,7 @@ impl Bulks {
             return None;
         };
         self.standing_since = None;
-        self.queue.pop_front().map(|(bulk, _)| (bulk.token, result))
+        self.queue.pop_front().map(|(bulk, _)| bulk.end(result))
     }
 
     /// Whether a failed queue pair can touch no window. If it can, this sees to its destruction.
