@@ -109,6 +109,10 @@ impl Conn {
         let (windows, slot) = (&mut self.details.remote_windows, usize::from(key.slot));
         windows.resize(windows.len().max(slot + 1), 0);
         windows[slot] = key.generation;
+        #[cfg(verbs)]
+        if let Some(Link::Verbs(link)) = &mut self.link {
+            link.expect_operations();
+        }
         RemoteWindow { conn: self.id, key }
     }
 

@@ -42,13 +42,20 @@ impl Link {
             inbox: Inbox::new(credits, terms),
             qp,
             in_burst: false,
-            transfers: VecDeque::with_capacity(port.settings.operations),
-            unfinished: VecDeque::with_capacity(port.settings.operations),
+            transfers: VecDeque::new(),
+            unfinished: VecDeque::new(),
             started: 0,
             bulks: Bulks::default(),
             probed_at: port.stamp_time(),
             port,
         }
+    }
+
+    /// Makes room for operations, which a connection with no window to reach never needs.
+    pub(crate) fn expect_operations(&mut self) {
+        let most = self.port.settings.operations;
+        self.transfers.reserve(most.saturating_sub(self.transfers.len()));
+        self.unfinished.reserve(most.saturating_sub(self.unfinished.len()));
     }
 
     /// What a window's atomics would be bound to, if this card has atomics.
