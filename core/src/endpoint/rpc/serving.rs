@@ -23,7 +23,7 @@ impl Endpoint {
     ///
     /// It is never refused for lack of room on the connection: the response then waits in the
     /// pool. A peer with more than `connection.loan_bytes` waiting is not read from meanwhile,
-    /// unless this side has calls or subscriptions of its own on the connection.
+    /// unless this side has a call open on the connection, or has ever given one up or subscribed there.
     ///
     /// # Errors
     ///
