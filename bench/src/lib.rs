@@ -4,12 +4,14 @@
 //! | To | Use |
 //! | --- | --- |
 //! | Run the standard workloads | [`run`] a [`Workload`] against a [`Server`] |
+//! | Try every operation against one, and check every byte | [`check_up`] |
 //! | Time anything | A [`Clock`], a [`Recorder`] on the measuring thread, and its [`Collector`] on another |
 //! | Send at a fixed rate | An [`OpenLoop`] in your handler |
 //! | Print the outcome | A [`Report`] |
 //! | Keep it as files and plots | [`Results`] and an [`OutDir`] |
 //! | Overlay kept results | A [`Comparison`] |
 
+mod checkup;
 mod client;
 mod clock;
 mod collector;
@@ -25,6 +27,7 @@ mod server;
 mod timeline;
 mod workload;
 
+pub use checkup::{Checkup, check_up};
 pub use clock::Clock;
 pub use collector::Collector;
 pub use open_loop::OpenLoop;

@@ -14,6 +14,10 @@ use crate::{Mode, Op, Placement, Workload};
 
 const MAGIC: u8 = b'B';
 const VERSION: u8 = 2;
+/// Follows the version in a checkup's hello.
+const CHECKUP: u8 = b'C';
+/// What a server says to a hello of a later release, such as the first release to a checkup.
+pub(crate) const UNKNOWN_WORKLOAD: &str = "this server does not know that workload";
 /// Longer than a run waits for a silent server.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3600);
 /// The most memory that the windows of a run may take on one side.
@@ -24,6 +28,7 @@ pub(crate) const MAX_WINDOW_BYTES: usize = 4 << 30;
 pub(crate) enum Purpose {
     Traffic(Terms),
     Silence,
+    Checkup,
 }
 
 /// What both ends of a connection must know of its traffic.
@@ -63,6 +68,8 @@ impl Purpose {
             hello.extend([terms.mode as u8, terms.op as u8, terms.slots.ilog2() as u8]);
             hello.extend([terms.verify, terms.always_notifies, terms.client_sleeps].map(u8::from));
             hello.extend(terms.size.to_le_bytes());
+        } else if *self == Self::Checkup {
+            hello.push(CHECKUP);
         }
         hello
     }
@@ -70,9 +77,10 @@ impl Purpose {
     pub(crate) fn decode(hello: &[u8]) -> Result<Self, &'static str> {
         match hello {
             [MAGIC, VERSION] => Ok(Self::Silence),
-            [MAGIC, VERSION, terms @ ..] => decode_terms(terms)
-                .map(Self::Traffic)
-                .ok_or("this server does not know that workload"),
+            [MAGIC, VERSION, CHECKUP] => Ok(Self::Checkup),
+            [MAGIC, VERSION, terms @ ..] => {
+                decode_terms(terms).map(Self::Traffic).ok_or(UNKNOWN_WORKLOAD)
+            }
             _ => Err(
                 "this is `sidelane bench serve`, and the client is not a bench of the same version",
             ),

@@ -7,17 +7,19 @@ use sidelane::{
     Responder, Rights, Window, WorkerReport,
 };
 
+use crate::checkup::Checkups;
 use crate::payload::{Pattern, Target};
 use crate::protocol::{
     Purpose, Terms, encode_worker, encoder, read_tally, send_payload, write_payload,
 };
 use crate::{Mode, Op};
 
-/// A handler that serves any number of benchmark runs, at once or in turn.
+/// A handler that serves any number of benchmark runs and checkups, at once or in turn.
 pub struct Server {
     sessions: PerConnection<Session>,
     /// The clients whose writes come unannounced, and so have to be looked for.
     watched: Vec<ConnId>,
+    checkups: Checkups,
     hello: Vec<u8>,
     sleeps: bool,
 }
@@ -40,7 +42,8 @@ impl Server {
     /// The handler for this worker.
     pub fn new(worker: &WorkerReport) -> Self {
         let (hello, sleeps) = (encode_worker(worker), worker.idle != sidelane::Idle::Spin);
-        Self { sessions: PerConnection::new(), watched: Vec::new(), hello, sleeps }
+        let (sessions, watched, checkups) = Default::default();
+        Self { sessions, watched, checkups, hello, sleeps }
     }
 
     #[cold]
@@ -49,6 +52,14 @@ impl Server {
             Ok(Purpose::Traffic(terms)) => terms,
             Ok(Purpose::Silence) => {
                 return drop(cx.accept_with(request, &Hello::new().data(&self.hello)));
+            }
+            Ok(Purpose::Checkup) => {
+                return match Checkups::window() {
+                    Ok(window) => {
+                        self.checkups.admit(cx, request, Hello::new().data(&self.hello), window)
+                    }
+                    Err(error) => reject(request, &error.to_string()),
+                };
             }
             Err(why) => return reject(request, why),
         };
@@ -75,7 +86,9 @@ impl Server {
 
     #[inline(always)]
     fn on_message(&mut self, cx: &mut Context<'_>, message: &Message<'_>) {
-        let Some(session) = self.sessions.get_mut(message.conn()) else { return };
+        let Some(session) = self.sessions.get_mut(message.conn()) else {
+            return self.checkups.on_message(cx, message.conn(), message);
+        };
         if !message.header().is_empty() {
             return session.tally(cx, read_tally(message.header()));
         }
@@ -92,8 +105,16 @@ impl Server {
     }
 
     #[inline(always)]
-    fn on_call(&mut self, cx: &mut Context<'_>, responder: Responder, body: &Message<'_>) {
-        let Some(session) = self.sessions.get_mut(responder.conn()) else { return };
+    fn on_call(
+        &mut self,
+        cx: &mut Context<'_>,
+        responder: Responder,
+        method: u32,
+        body: &Message<'_>,
+    ) {
+        let Some(session) = self.sessions.get_mut(responder.conn()) else {
+            return self.checkups.on_call(cx, responder, method, body);
+        };
         session.received += 1;
         if !session.pattern.holds(body, session.received) {
             session.note_error();
@@ -109,6 +130,7 @@ impl Server {
 
     #[inline(never)]
     fn other_event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
+        self.checkups.event(cx, &event);
         match event {
             Event::Request(request) => self.admit(cx, request),
             Event::Connected { conn, window, .. } => {
@@ -184,7 +206,9 @@ impl Handler for Server {
     fn event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
         match event {
             Event::Message(message) => self.on_message(cx, &message),
-            Event::Call { responder, body, .. } => self.on_call(cx, responder, &body),
+            Event::Call { responder, method, body, .. } => {
+                self.on_call(cx, responder, method, &body)
+            }
             other => self.other_event(cx, other),
         }
     }

@@ -32,7 +32,8 @@ pub const REPORT: &str = "Examples:
 
 pub const DOCTOR: &str = "Examples:
   sidelane doctor
-  sidelane doctor --config service.toml --table sidelane --json";
+  sidelane doctor --config service.toml --table sidelane --json
+  sidelane doctor --connect rdma://10.0.0.7:7471    against `sidelane bench serve` there";
 
 pub const STAT: &str = "Examples:
   sidelane stat 4242

@@ -42,7 +42,7 @@ enum Command {
     /// Measure latency, message rate or bandwidth
     #[command(subcommand, after_help = examples::BENCH)]
     Bench(Bench),
-    /// Check a configuration against this host, and print the effective settings
+    /// Check a configuration against this host or a connection to another, and print the effective settings
     #[command(after_help = examples::DOCTOR)]
     Doctor(doctor::Options),
     /// Show the workers and connections of a live process

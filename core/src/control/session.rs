@@ -6,7 +6,7 @@ use super::Party;
 use super::controller::Controller;
 use super::dial::Dial;
 use crate::base::Ticket;
-use crate::transport::{Channel, Step};
+use crate::transport::{Channel, Port, Step};
 use crate::wire::refusal::Refusal;
 use crate::{Address, CloseReason, Error, Window};
 
@@ -66,6 +66,10 @@ impl Controller {
     pub(crate) fn retire(&mut self, serial: u64, remains: impl Sized) {
         drop(remains);
         self.remove(serial);
+    }
+
+    pub(crate) fn port_of(&self, serial: u64) -> Option<Port> {
+        self.sessions.get(&serial)?.channel.as_ref()?.port()
     }
 
     /// Those of the endpoint with this id.

@@ -10,6 +10,7 @@
 //! }
 //! ```
 
+mod connection;
 mod cores;
 mod host;
 mod limits;
@@ -19,6 +20,8 @@ mod system;
 mod trial;
 
 use std::fmt;
+
+pub use connection::{Connection, Device, describe};
 
 use crate::Config;
 use crate::runtime::placement;

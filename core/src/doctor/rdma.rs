@@ -11,6 +11,7 @@ use crate::Config;
 use crate::config::Settings;
 use crate::runtime::placement::Placement;
 
+pub(super) const CARDS: &str = "/sys/class/infiniband";
 const CAP_IPC_LOCK: u64 = 1 << 14;
 /// The Ethernet MTU that lets RoCE use its largest packet, 4,096 bytes.
 const BEST_ROCE_MTU: usize = 4200;
@@ -18,13 +19,13 @@ const BEST_ROCE_MTU: usize = 4200;
 pub(super) fn examine(findings: &mut Findings, config: &Config, workers: &[Placement]) {
     // Addresses are not part of the configuration, so only a source says that RDMA is needed.
     let source = config.settings.rdma_source;
-    let (severity, cards) =
-        (Severity::error_if(source.is_some()), host::entries("/sys/class/infiniband"));
+    let (severity, cards) = (Severity::error_if(source.is_some()), host::entries(CARDS));
     let mut ports = Vec::new();
     for card in &cards {
-        if card.join("device/driver").read_link().is_ok_and(|driver| driver.ends_with("efa")) {
-            let detail =
-                format_args!("{} is an EFA, which has no reliable connections", host::name(card));
+        let (name, Identity { driver, firmware }) = (host::name(card), Identity::of(card));
+        findings.fine("device", format_args!("{name} has driver {driver}, firmware {firmware}"));
+        if driver == "efa" {
+            let detail = format_args!("{name} is an EFA, which has no reliable connections");
             findings.warn("rdma", detail, "use an InfiniBand, RoCE or iWARP card");
             continue;
         }
@@ -93,6 +94,37 @@ pub(super) fn examine(findings: &mut Findings, config: &Config, workers: &[Place
     }
 }
 
+pub(super) struct Identity {
+    pub(super) driver: String,
+    pub(super) firmware: String,
+}
+
+impl Identity {
+    pub(super) fn of(card: &Path) -> Self {
+        // A software device has no driver of its own in sysfs, and at most its interface's.
+        let driver = match host::text(card.join("node_desc")).as_str() {
+            "rxe" => "rxe".to_owned(),
+            "Software iWARP stack" => "siw".to_owned(),
+            _ => card
+                .join("device/driver")
+                .read_link()
+                .map_or("unknown".to_owned(), |link| host::name(&link)),
+        };
+        let firmware = Some(host::text(card.join("fw_ver"))).filter(|version| !version.is_empty());
+        Self { driver, firmware: firmware.unwrap_or_else(|| "none".to_owned()) }
+    }
+}
+
+pub(super) fn kind_of(card: &Path, port: &Path) -> &'static str {
+    if host::text(card.join("node_type")).ends_with("RNIC") {
+        "iWARP"
+    } else if host::text(port.join("link_layer")) == "Ethernet" {
+        "RoCE"
+    } else {
+        "InfiniBand"
+    }
+}
+
 fn examine_libraries(findings: &mut Findings, severity: Severity) {
     #[cfg(verbs)]
     match crate::transport::verbs::check_for_device() {
@@ -131,8 +163,7 @@ fn interfaces_of(card: &Path, port: &Path, is_ethernet: bool) -> Vec<String> {
 fn examine_port(findings: &mut Findings, card: &Path, port: &Path) -> Vec<IpAddr> {
     let name = format!("{} port {}", host::name(card), host::name(port));
     let (state, layer) = (host::text(port.join("state")), host::text(port.join("link_layer")));
-    let (is_ethernet, is_iwarp) =
-        (layer == "Ethernet", host::text(card.join("node_type")).ends_with("RNIC"));
+    let is_ethernet = layer == "Ethernet";
     let interfaces = interfaces_of(card, port, is_ethernet);
     let interface = interfaces.first().map_or("INTERFACE", String::as_str);
     let all = if_addrs::get_if_addrs().unwrap_or_default();
@@ -170,7 +201,7 @@ fn examine_port(findings: &mut Findings, card: &Path, port: &Path) -> Vec<IpAddr
         );
     }
     match host::number(format!("/sys/class/net/{interface}/mtu")) {
-        Some(mtu) if mtu < BEST_ROCE_MTU && is_ethernet && !is_iwarp => findings.warn(
+        Some(mtu) if mtu < BEST_ROCE_MTU && kind_of(card, port) == "RoCE" => findings.warn(
             "mtu",
             format_args!("{interface} has MTU {mtu}, too small for RoCE's 4,096-byte packets"),
             format_args!(

@@ -29,7 +29,7 @@ pub use link::Outcome;
 pub(crate) use link::{Action, Borrowed, Frames, Lease, Lender, Link, Operation};
 pub(crate) use local::{Courier, Errand, Local, Update};
 pub(crate) use poller::{Links, Poller};
-pub(crate) use setup::{Acceptor, Channel, Offer, Opened, Setup, Step, Target, Terms};
+pub(crate) use setup::{Acceptor, Channel, Offer, Opened, Port, Setup, Step, Target, Terms};
 pub(crate) use shm::WatchedWord;
 
 use crate::base::Location;

@@ -93,10 +93,25 @@ pub(crate) trait Channel: Any {
         None
     }
 
+    /// Known if it is open, and on an RDMA device.
+    fn port(&self) -> Option<Port> {
+        None
+    }
+
     /// Known if this host's kernel vouches for the peer.
     fn credentials(&self) -> Option<&Credentials> {
         None
     }
+}
+
+/// The port of an RDMA device that a connection goes through. Sizes are in bytes.
+pub(crate) struct Port {
+    pub(crate) device: String,
+    pub(crate) number: u8,
+    pub(crate) mtu: usize,
+    pub(crate) path_mtu: Option<usize>,
+    pub(crate) inline: usize,
+    pub(crate) has_atomics: bool,
 }
 
 pub(crate) enum Step {

@@ -3,6 +3,7 @@
 //! The ignored tests need what their modules say, and `scripts/test` runs them in the guest.
 //! `SIDELANE_TEST_BINARY` picks another build, and `SIDELANE_TEST_REMOTE` a server on another host.
 
+mod checkup;
 mod files;
 mod living;
 mod load;
@@ -315,6 +316,7 @@ mod shm {
             ("bench rate --count 0", &["--count", "at least 1"]),
             ("bench rate --count 5 --duration 1s", &["--count", "--duration"]),
             ("bench rate --op sned", &["--op", "send"]),
+            ("doctor --timeout 1s", &["--connect"]),
             ("doctor --config /no/such/file", &["/no/such/file", "check the path"]),
             (
                 &format!("bench latency --config {}", config.path().display()),
@@ -469,6 +471,11 @@ mod guest {
     }
 }
 
+fn await_server(address: &str) {
+    let mut probe = command(&format!("bench latency --count 1 --connect {address}"));
+    eventually("the server is up", || probe.output().unwrap().status.success());
+}
+
 /// A shorter run, for the other binding and for two hosts.
 #[test]
 #[ignore = "needs an RDMA device"]
@@ -476,12 +483,6 @@ fn briefly_every_operation_verifies() {
     let remote = std::env::var("SIDELANE_TEST_REMOTE").map(|host| format!("rdma://{host}:7471"));
     let local = remote.is_err().then(|| Running::server(&rdma::address()));
     let address = remote.unwrap_or_else(|_| local.as_ref().unwrap().1.clone());
-    eventually("the server is up", || {
-        command(&format!("bench latency --count 1 --connect {address}"))
-            .output()
-            .unwrap()
-            .status
-            .success()
-    });
+    await_server(&address);
     verify_everything("rdma", &address, "32 2049 1048577", "2KiB");
 }

@@ -217,6 +217,10 @@ impl transport::Channel for Channel {
     fn peer_address(&self) -> Option<SocketAddr> {
         self.id.peer_address()
     }
+
+    fn port(&self) -> Option<transport::Port> {
+        super::port::port_of(&self.id)
+    }
 }
 
 fn tune(id: &CmId, settings: &Settings) -> Result<(), Error> {

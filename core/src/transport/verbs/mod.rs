@@ -20,6 +20,7 @@ mod outbox;
 pub(crate) mod packet;
 mod packet_queue;
 mod poller;
+mod port;
 mod queue_pair;
 pub(crate) mod rsockets;
 mod setup;

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 #[cfg(feature = "rdma-dlopen")]
 pub(super) use rdma_mummy_sys::*;
 #[cfg(not(feature = "rdma-dlopen"))]
-pub(super) use rdma_sys::*;
+pub(super) use rdma_sys::{___ibv_query_port as ibv_query_port, *};
 
 /// For calls that return -1 and set `errno`, or return the error number with either sign.
 pub(super) fn status(code: libc::c_int) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Released and today's programs talk to each other, in both roles.
 
 use super::*;
+use crate::checkup::expect_step;
 use crate::provider::await_listener;
 use crate::streams::between_when;
 
@@ -26,6 +27,16 @@ fn benchmarks(listen_at: &str) {
         let stat = client.json(&format!("sidelane stat {} --json", serving.0.id()));
         let worker = &stat["workers"][0];
         assert!(worker["messages_received"].as_u64() >= Some(400), "{stat}");
+    });
+}
+
+fn checkup(listen_at: &str) {
+    with_each_release(|released, today| {
+        let (_serving, address) = released.serve(&format!("sidelane bench serve {listen_at}"));
+        let report = &today.json(&format!("sidelane doctor --json --connect {address}"))["connect"];
+        expect_step(report, "server", "warning", &["older"]);
+        OPS.iter().for_each(|op| expect_step(report, op, "ok", &[]));
+        assert_eq!(report["client"]["wire_version"], 1);
     });
 }
 
@@ -99,6 +110,12 @@ mod shm {
     #[ignore = "needs the releases"]
     fn benchmarks_and_stat() {
         at_an_address(benchmarks);
+    }
+
+    #[test]
+    #[ignore = "needs the releases"]
+    fn doctor_tries_what_a_released_server_can() {
+        at_an_address(checkup);
     }
 
     #[test]
