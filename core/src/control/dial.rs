@@ -224,7 +224,10 @@ impl Controller {
             return self.try_next_candidate(serial);
         }
         dial.visited.clear();
-        dial.round_has_hope |= might_pass(&reason);
+        // This host had all that the last connection needed, so what it lacks now may come back, as
+        // a removed device does.
+        let is_lack = matches!(reason, CloseReason::Failed(Error::Host(_)));
+        dial.round_has_hope |= might_pass(&reason) || is_lack && dial.plan.is_reconnect;
         dial.next_address = (dial.next_address + 1) % dial.plan.addresses.len();
         let pause = if dial.next_address > 0 {
             Duration::ZERO

@@ -47,7 +47,7 @@ struct Inner {
     rights: Rights,
     /// Changes when the window moves to fresh pages.
     pages_id: AtomicU64,
-    /// Whose atomics it takes: the address of a card's context, or `CPU_ATOMICS`.
+    /// Whose atomics it takes: a card's number, or `CPU_ATOMICS`.
     atomics: AtomicU64,
     /// The endpoint through which peers can change it.
     grantor: AtomicU64,

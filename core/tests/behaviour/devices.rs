@@ -8,7 +8,10 @@ use crate::harness::*;
 tests! {
     RDMA: memory_that_a_card_may_not_write_can_still_be_read,
         a_driver_that_is_told_of_one_thread_is_refused;
-    GUEST_RDMA: a_listener_and_a_reconnecting_client_survive_a_bonds_failover;
+    GUEST_RDMA: a_listener_and_a_reconnecting_client_survive_a_bonds_failover,
+        a_connection_on_one_device_does_not_hold_up_the_removal_of_another;
+    REMOVAL: listeners_and_reconnecting_clients_survive_the_only_devices_removal,
+        processes_with_no_connection_let_a_device_go;
 }
 
 /// Linux refuses to pin it for writing, as it does a mapped file with dirty tracking.
@@ -68,7 +71,10 @@ fn a_driver_that_is_told_of_one_thread_is_refused(net: &Net) {
 
 /// Says when it has been answered, at first and after each reconnection.
 fn stay_connected(client: &mut Node) {
-    client.endpoint.connect_with(&client.address, &ConnectOptions::new().reconnect()).unwrap();
+    // Its atomics are bound to the first device that it is granted on.
+    let hello = Hello::new().window(&Window::new(8, Rights::ALL).unwrap());
+    let options = ConnectOptions::new().hello(hello).reconnect();
+    client.endpoint.connect_with(&client.address, &options).unwrap();
     loop {
         match client.next() {
             Seen::Connected(conn, _) => drop(client.send(conn, &payload(100 * KIB, 0))),
@@ -103,4 +109,67 @@ fn a_listener_and_a_reconnecting_client_survive_a_bonds_failover(_: &Net) {
     assert_eq!(client.hear(), "answered");
     drop((client, server));
     shell("rdma link delete rxe1; for link in bond1 cable1 cable2; do ip link delete $link; done");
+}
+
+/// Linux ends the removal of a software device only once no process has it open.
+fn remove(device: &str) {
+    let mut removal =
+        std::process::Command::new("rdma").args(["link", "delete", device]).spawn().unwrap();
+    eventually("the removal ends", || removal.try_wait().unwrap().is_some());
+    assert!(removal.wait().unwrap().success());
+}
+
+fn replace_the_only_device() {
+    let driver = if std::fs::exists("/sys/class/infiniband/siw0").unwrap() { "siw" } else { "rxe" };
+    remove(&format!("{driver}0"));
+    shell(&format!("rdma link add {driver}0 type {driver} netdev rdma0"));
+}
+
+/// A server at every address, and the one at which to reach it.
+fn server_everywhere() -> (Process, String) {
+    let server = Process::server("rdma://0.0.0.0:0", "", Node::echo);
+    let address = server.address.replace("0.0.0.0", &Net::ip());
+    (server, address)
+}
+
+fn listeners_and_reconnecting_clients_survive_the_only_devices_removal(net: &Net) {
+    let (bound, (unbound, address)) = (net.server("", Node::echo), server_everywhere());
+    let mut clients = [&bound.address, &address].map(|to| Process::client(to, "", stay_connected));
+    let pids = [&bound, &unbound, &clients[0], &clients[1]].map(Process::pid);
+    let mut expect_answers = || clients.iter_mut().for_each(|it| assert_eq!(it.hear(), "answered"));
+    expect_answers();
+    let held = pids.map(resources);
+    for _ in 0..3 {
+        replace_the_only_device();
+        expect_answers();
+    }
+    eventually("nothing is left of the old devices", || pids.map(resources) == held);
+}
+
+/// Has one connection, and goes on polling without any.
+fn visit(client: &mut Node) {
+    let conn = client.dial(&client.address.clone());
+    client.round_trip(conn, &payload(100 * KIB, 0));
+    client.close(conn);
+    client.closed(conn);
+    say("visited");
+    client.echo();
+}
+
+fn processes_with_no_connection_let_a_device_go(_: &Net) {
+    let [(_unvisited, first), (_visited, second)] = [(); 2].map(|()| server_everywhere());
+    let mut client = Process::client(&second, "", visit);
+    client.hear();
+    replace_the_only_device();
+    for address in [first, second] {
+        assert_eq!(Process::client(&address, "", visit).hear(), "visited");
+    }
+}
+
+fn a_connection_on_one_device_does_not_hold_up_the_removal_of_another(net: &Net) {
+    shell("ip link add spare type veth peer name far; rdma link add rxe2 type rxe netdev spare");
+    let (mut client, conn, _server) = net.pair("", Node::echo);
+    remove("rxe2");
+    client.round_trip(conn, &payload(100 * KIB, 0));
+    shell("ip link delete spare");
 }

@@ -58,7 +58,6 @@ impl transport::Acceptor for Acceptor {
             self.id = None;
         }
         if self.id.is_none() {
-            // Looking for devices is what has librdmacm close one that has gone.
             self.setup.check_host().and_then(|()| self.listen())?;
             tracing::info!(address = %self.address, "listening again");
         }

@@ -52,11 +52,9 @@ impl Channel {
     pub(super) fn incoming(setup: &Setup, request: CmEvent, token: u64) -> Option<Self> {
         let mut id = request.client?;
         id.set_token(token);
-        Some(Self {
-            wanted: Some(request.read_depths),
-            hello: Some(request.data),
-            ..Self::new(setup, id)
-        })
+        let mut channel = Self::new(setup, id);
+        (channel.wanted, channel.hello) = (Some(request.read_depths), Some(request.data));
+        Some(channel)
     }
 
     pub(super) fn outgoing(
@@ -220,6 +218,14 @@ impl transport::Channel for Channel {
 
     fn port(&self) -> Option<transport::Port> {
         super::port::port_of(&self.id)
+    }
+}
+
+impl Drop for Channel {
+    /// Its link has gone before it, and may have been the last on a device that was removed.
+    fn drop(&mut self) {
+        self.prepared = None;
+        self.setup.retire_cards();
     }
 }
 

@@ -13,7 +13,7 @@ use std::{io, mem};
 use sidelane_mempool::{Mapping, PoolMemory};
 
 use super::cm::{CmId, ReadDepths};
-use super::fork::with_library;
+use super::presence::Device;
 use super::queue_pair::KeyedAddress;
 use super::sys::{self, created, ibv_access_flags as access, status};
 use crate::memory::CPU_ATOMICS;
@@ -21,36 +21,6 @@ use crate::{Error, Result, Rights, Window};
 
 /// The vendor of siw, Linux's software iWARP.
 const SOFT_IWARP: u32 = 0x0062_6d74;
-
-/// The open devices. librdmacm keeps them open while the list exists, even if one is removed.
-pub(super) struct Devices(NonNull<*mut sys::ibv_context>);
-
-impl Devices {
-    /// Fails with `ENODEV` if there are none.
-    pub(super) fn open() -> io::Result<Self> {
-        let mut count = 0;
-        // SAFETY: `count` is written during the call only.
-        let devices =
-            Self(with_library(|| created(unsafe { sys::rdma_get_devices(&raw mut count) }))?);
-        if count > 0 { Ok(devices) } else { Err(io::Error::from_raw_os_error(libc::ENODEV)) }
-    }
-
-    /// Whether the domain's device had not been removed when these were opened.
-    pub(super) fn has(&self, domain: &Domain) -> bool {
-        // SAFETY: the list ends with a null, and it and the domain keep their contexts open.
-        unsafe {
-            let mut contexts = (0..).map_while(|at| self.0.add(at).read().as_ref());
-            contexts.any(|context| context.device == (*domain.context).device)
-        }
-    }
-}
-
-impl Drop for Devices {
-    fn drop(&mut self) {
-        // SAFETY: the list came from `rdma_get_devices`.
-        with_library(|| unsafe { sys::rdma_free_devices(self.0.as_ptr()) });
-    }
-}
 
 /// A protection domain, and what its card can do.
 pub(super) struct Domain {
@@ -64,7 +34,7 @@ pub(super) struct Domain {
     /// It names registered memory by its real address, whichever other it is given.
     ignores_aliases: bool,
     pub(super) max_completions: usize,
-    _devices: Devices,
+    pub(super) device: Arc<Device>,
 }
 
 // SAFETY: libibverbs' objects may be used from any thread, and from several at once.
@@ -78,10 +48,11 @@ impl Domain {
     }
 
     fn create(id: &CmId) -> io::Result<Self> {
-        let (devices, context) = (Devices::open()?, id.context()?);
-        // SAFETY: the id keeps the context open now, and `devices` does from here on. The
+        let context = id.context()?;
+        // SAFETY: the id keeps the context open now, and `device` does from here on. The
         // attributes are plain integers, and the device's name is a C string.
         unsafe {
+            let device = Device::of(context)?;
             let mut card: sys::ibv_device_attr = mem::zeroed();
             status(sys::ibv_query_device(context, &raw mut card))?;
             let depth = |most: i32| most.clamp(0, 16) as u8;
@@ -98,13 +69,15 @@ impl Domain {
                 atomics: match card.atomic_cap {
                     sys::ibv_atomic_cap::IBV_ATOMIC_NONE => None,
                     sys::ibv_atomic_cap::IBV_ATOMIC_GLOB => Some(CPU_ATOMICS),
+                    // A device that is added again has a new context, and the same GUID.
+                    _ if card.node_guid != 0 => Some(card.node_guid),
                     _ => Some(context.addr() as u64),
                 },
                 is_iwarp: (*(*context).device).transport_type
                     == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
                 ignores_aliases: card.vendor_id == SOFT_IWARP,
                 max_completions: card.max_cqe as usize,
-                _devices: devices,
+                device,
             })
         }
     }

@@ -15,7 +15,9 @@ use super::acceptor::Acceptor;
 use super::card::CardQueue;
 use super::channel::Channel;
 use super::cm::{CmEvent, CmId, EventChannel};
-use super::device::Devices;
+use super::hotplug::Hotplug;
+use super::presence::survey;
+use super::sys::rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL as DEVICE_REMOVAL;
 use crate::base::Watched;
 use crate::config::Settings;
 use crate::transport::{self, Local, Offer, Target};
@@ -34,17 +36,13 @@ pub(crate) fn card_numa_node() -> Option<usize> {
 }
 
 pub(crate) fn check_for_device() -> Result<()> {
-    open_devices().map(drop)
-}
-
-fn open_devices() -> Result<Devices> {
     if std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|value| value == "1") {
         return Err(Error::Host(String::from(
             "MLX5_SINGLE_THREADED=1 has the driver abort the process when two threads use a card, \
              as a worker and the control thread do; unset it",
         )));
     }
-    Devices::open().map_err(no_device)
+    survey().map_err(no_device)
 }
 
 /// Cheap to clone: each acceptor and channel has a handle.
@@ -56,6 +54,8 @@ struct State {
     token: u64,
     /// Opened at the first use, so that no device is touched until then.
     events: Option<Watched<EventChannel>>,
+    /// Opened with those, unless a sandbox forbids it.
+    hotplug: Option<Hotplug>,
     /// The event last fetched, until the owner of its token takes it.
     current: Option<CmEvent>,
     /// By the endpoint's id.
@@ -68,6 +68,7 @@ impl Setup {
             epoll,
             token,
             events: None,
+            hotplug: None,
             current: None,
             cards: HashMap::new(),
         })))
@@ -75,6 +76,11 @@ impl Setup {
 
     pub(super) fn create_id(&self, token: u64) -> Result<CmId> {
         let state = &mut *self.0.borrow_mut();
+        if state.events.is_none() {
+            let log =
+                |cause: &_| tracing::debug!(%cause, "the kernel's news of devices is out of reach");
+            state.hotplug = Hotplug::watch(&state.epoll, state.token).inspect_err(log).ok();
+        }
         let mut create = || {
             let events = match &mut state.events {
                 Some(events) => events,
@@ -97,9 +103,9 @@ impl Setup {
 
     /// Lets go of the cards that have failed or gone, since a removal may be waiting for that. One
     /// stays until its connections have gone, so that their windows can be revoked.
-    fn retire_cards(&self, has_gone: impl Fn(&CardQueue) -> bool) {
+    pub(super) fn retire_cards(&self) {
         let is_spent = |card: &mut Arc<CardQueue>| {
-            card.is_unused() && (card.queue.check().is_err() || has_gone(card))
+            card.is_unused() && (card.queue.check().is_err() || card.domain.device.is_gone())
         };
         for cards in self.0.borrow_mut().cards.values_mut() {
             cards.extract_if(.., is_spent).for_each(CardQueue::retire);
@@ -108,7 +114,7 @@ impl Setup {
 
     /// The endpoint's queue on the id's device. The first use registers its pool there.
     pub(super) fn card(&self, offer: &Offer, id: &CmId) -> Result<Arc<CardQueue>> {
-        self.retire_cards(|_| false);
+        self.retire_cards();
         let mut state = self.0.borrow_mut();
         let cards = state.cards.entry(offer.local.id).or_default();
         if let Some(card) = cards.iter().find(|card| card.serves(id)) {
@@ -129,9 +135,9 @@ fn ip_of(target: &Target) -> SocketAddr {
 
 impl transport::Setup for Setup {
     fn check_host(&self) -> Result<()> {
-        let devices = open_devices();
-        self.retire_cards(|card| !devices.as_ref().is_ok_and(|all| all.has(&card.domain)));
-        devices.map(drop)
+        let found = check_for_device();
+        self.retire_cards();
+        found
     }
 
     fn listen(&mut self, target: &mut Target, token: u64) -> Result<Box<dyn transport::Acceptor>> {
@@ -160,9 +166,18 @@ impl transport::Setup for Setup {
     }
 
     fn next_ready(&mut self) -> Option<u64> {
-        let state = &mut *self.0.borrow_mut();
+        let mut state = self.0.borrow_mut();
         state.current = state.events.as_ref()?.share().next_event();
-        state.current.as_ref().map(|event| event.token)
+        let token = state.current.as_ref().map(|event| event.token);
+        let may_have_lost_device = match &state.current {
+            Some(event) => event.kind == DEVICE_REMOVAL,
+            None => state.hotplug.as_ref().is_some_and(Hotplug::tells_of_removal),
+        };
+        drop(state);
+        if may_have_lost_device {
+            let _ = self.check_host();
+        }
+        token
     }
 
     fn withdraw(&mut self, endpoint: &Local, window: &Window) {
