@@ -298,7 +298,10 @@ fn row_22_failing_every_full_queue_pair_overruns_nothing(net: &Net) {
         assert!(client.refusal(&server.address).to_string().contains("rdma.completion_queue"));
         for (conn, window) in &conns {
             client.fill(*conn, |_| vec![0; 2000]);
-            while let Ok(buf) = client.alloc(100 * KIB)
+            // On iWARP, a connection's reads have 128 KiB to land in.
+            let len =
+                if client.device(*conn).unwrap().kind == "iWARP" { 4 * KIB } else { 100 * KIB };
+            while let Ok(buf) = client.alloc(len)
                 && client.read(window, 0, buf, 0).is_ok()
             {
                 operations += 1;

@@ -64,20 +64,25 @@ fn the_hello_alone_opens_each_sides_memory_while_its_owner_is_stopped(net: &Net)
     });
     let (mut client, ours) = (Node::new(""), Window::new(6, Rights::READ | Rights::WRITE).unwrap());
     ours.write(0, b"client").unwrap();
-    dial_offering(&mut client, &server.address, &ours);
+    let conn = dial_offering(&mut client, &server.address, &ours);
     server.hear();
     server.freeze();
 
     let theirs = client.hello_window.unwrap();
     assert!(client.fetch(&theirs, 0, 3 * MIB) == payload(3 * MIB, 0));
     client.store(&theirs, 8, &payload(3 * MIB - 8, 1)).unwrap();
-    client.store(&theirs, 0, &5_u64.to_le_bytes()).unwrap();
-    for (expected, found) in [(4, 5), (5, 5), (5, 40)] {
-        client.compare_swap(&theirs, 0, expected, 40, 0).unwrap();
-        assert_eq!(previous(&mut client), found);
+    if client.has_atomics(conn) {
+        client.store(&theirs, 0, &5_u64.to_le_bytes()).unwrap();
+        for (expected, found) in [(4, 5), (5, 5), (5, 40)] {
+            client.compare_swap(&theirs, 0, expected, 40, 0).unwrap();
+            assert_eq!(previous(&mut client), found);
+        }
+        client.fetch_add(&theirs, 0, 7, 0).unwrap();
+        assert_eq!(previous(&mut client), 40);
+    } else {
+        assert!(matches!(client.fetch_add(&theirs, 0, 47, 0), Err(Error::Denied(_))));
+        client.store(&theirs, 0, &47_u64.to_le_bytes()).unwrap();
     }
-    client.fetch_add(&theirs, 0, 7, 0).unwrap();
-    assert_eq!(previous(&mut client), 40);
     assert!(client.seen.is_empty());
 
     server.thaw();
@@ -189,12 +194,20 @@ fn direct_use_needs_its_right_and_is_left_behind_by_a_revocation(net: &Net) {
 
 fn limits_on_windows_and_operations_are_enforced(net: &Net) {
     let (mut client, conn, _server) = net.pair("connection.operations=4", |server| {
-        offer(server, 8, Rights::ATOMIC);
+        offer(server, 8, Rights::ATOMIC | Rights::WRITE);
         server.echo();
     });
     let window = client.hello_window.unwrap();
-    (0..4).for_each(|token| client.fetch_add(&window, 0, 1, token).unwrap());
-    assert_eq!(client.fetch_add(&window, 0, 1, 4), Err(Error::Full));
+    let has_atomics = client.has_atomics(conn);
+    let mut start = |token| {
+        if has_atomics {
+            return client.fetch_add(&window, 0, 1, token);
+        }
+        let buf = client.buf(b"x");
+        Ok(client.write(&window, 0, buf, token)?)
+    };
+    (0..4).for_each(|token| start(token).unwrap());
+    assert_eq!(start(4), Err(Error::Full));
     (0..4).for_each(|token| drop(client.done(token).unwrap()));
     wait_for!(client, Seen::Writable(_) => ());
 
@@ -220,17 +233,22 @@ fn random_operations_agree_with_a_model(net: &Net) {
         });
     let (window, mut model, mut random) = (client.hello_window.unwrap(), payload(LEN, 0), random());
     let (mut unanswered, free) = (std::collections::VecDeque::new(), client.pool_free());
+    let has_atomics = client.has_atomics(conn);
+    // A busy siw fails an empty read.
+    let least_read: usize = client.device(conn).is_some_and(|device| device.driver == "siw").into();
     for step in 0..repeats(1500, 30_000) {
         let offset = random.usize(..LEN - 8);
         let (len, word) = (random.usize(..=LEN - offset) >> random.u32(..12), offset & !7);
         let held = u64::from_le_bytes(model[word..][..8].try_into().unwrap());
         match random.u32(..8) {
-            0 => assert_eq!(client.fetch(&window, offset, len), model[offset..][..len]),
+            0 if len >= least_read => {
+                assert_eq!(client.fetch(&window, offset, len), model[offset..][..len])
+            }
             1 => {
                 model[offset..][..len].copy_from_slice(&payload(len, step));
                 client.store(&window, offset, &payload(len, step)).unwrap();
             }
-            2 => {
+            2 if has_atomics => {
                 let add = random.u64(..);
                 client.fetch_add(&window, word, add, 0).unwrap();
                 assert_eq!(previous(&mut client), held);
@@ -419,7 +437,7 @@ fn a_window_takes_atomics_from_a_card_or_from_cpus(net: &Net) {
     client.send_window(conn, &remote, &[]).unwrap();
     assert_eq!((local.fetch_add(0, 3), local.compare_swap(0, 3, 4)), (Ok(0), Ok(3)));
     let outcomes = [remote.fetch_add(0, 1).map(drop), client.send_window(conn, &local, &[])];
-    // Soft-RoCE's atomics are not the CPU's. A card's may be, and then both are allowed.
-    let is_refused = outcomes[0].is_err() || is_guest();
+    // Soft-RoCE's atomics are not the CPU's. A card's may be, or it has none, and then both are allowed.
+    let is_refused = client.has_atomics(conn) && (outcomes[0].is_err() || is_guest());
     assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(Error::Denied(_))) == is_refused));
 }

@@ -5,10 +5,10 @@ top=$PWD
 set -E
 trap 'echo "failed: $BASH_COMMAND" >&2' ERR
 
-# Soft-RoCE lets its resend timer run on after an acknowledgement. If that fires on one core while
-# another is sending, it counts as a timeout, which Linux's 9P client never survives.
+# On 6.1, Soft-RoCE lets its resend timer run on after an acknowledgement. If that fires on one core
+# while another is sending, it counts as a timeout, which Linux's 9P client never survives.
 second_core=/sys/devices/system/cpu/cpu1/online
-echo 0 >$second_core
+[[ $(uname -r) == 6.12.* ]] || echo 0 >$second_core
 trap 'cd "$top"; umount -lq one two export/{small,hosted} 2>/dev/null || :; echo 1 >$second_core' EXIT
 
 attach() {
@@ -74,6 +74,18 @@ PYTHON
   cd ..
   umount one
   until (($(descriptors) == idle)); do sleep 0.05; done
+}
+
+# Each way, with messages that are short and that fill msize.
+brief_work() {
+  head -c 1000001 /dev/urandom | tee original >export/theirs
+  attach one cache=none
+  cmp original one/theirs
+  mkdir one/directory
+  cp original one/directory/ours
+  cmp original export/directory/ours
+  [[ $(ls one) == $'directory\ntheirs' ]]
+  umount one
 }
 
 two_mounts() {

@@ -388,6 +388,12 @@ mod guest {
 
     #[test]
     #[ignore = "needs root and Linux's 9P client"]
+    fn a_mount_carries_files_both_ways() {
+        on_mounts(&serve_on_device("", ""), "brief_work");
+    }
+
+    #[test]
+    #[ignore = "needs root and Linux's 9P client"]
     fn two_mounts_share_writes_and_locks() {
         on_mounts(&serve_on_device("", ""), "two_mounts");
     }

@@ -61,9 +61,14 @@ fn plain_threads_block_with_timeouts(net: &Net) {
         assert!(matches!(*dropped, CallError::Failed { code: Call::DROPPED, .. }));
 
         let window = conn.window().wait(DEADLINE).unwrap().unwrap();
-        assert_eq!(conn.fetch_add(&window, 8, 5).wait(DEADLINE), Ok(0));
-        assert_eq!(conn.compare_swap(&window, 8, 5, 9).wait(DEADLINE), Ok(5));
-        assert_eq!(conn.read(&window, 8, 1).wait(DEADLINE).unwrap()[..], [9]);
+        let added = conn.fetch_add(&window, 8, 5).wait(DEADLINE);
+        let has_atomics = added != Err(Error::Denied("this RDMA device has no atomic operations"));
+        if has_atomics {
+            assert_eq!(added, Ok(0));
+            assert_eq!(conn.compare_swap(&window, 8, 5, 9).wait(DEADLINE), Ok(5));
+        }
+        let expected = if has_atomics { 9 } else { 0 };
+        assert_eq!(conn.read(&window, 8, 1).wait(DEADLINE).unwrap()[..], [expected]);
 
         let unknown = conn.subscribe("olds", Lag::Hold).wait(DEADLINE).unwrap_err();
         assert_eq!(unknown, Error::Unsubscribed(Ending::NoSuchTopic));

@@ -281,6 +281,15 @@ impl Node {
         wait_for!(self, Seen::Response(token, result) => (token, result.map(|body| body.to_vec())))
     }
 
+    /// The RDMA device that carries an open connection.
+    pub fn device(&self, conn: ConnId) -> Option<sidelane::doctor::Device> {
+        sidelane::doctor::describe(self, conn).unwrap().device
+    }
+
+    pub fn has_atomics(&self, conn: ConnId) -> bool {
+        self.device(conn).is_none_or(|device| device.has_atomics)
+    }
+
     pub fn counters(&self) -> sidelane::stats::Worker {
         self.stats().snapshot().workers.remove(0)
     }
