@@ -13,9 +13,6 @@ use crate::Transport;
 use crate::config::Settings;
 use crate::runtime::placement::Placement;
 
-/// A ring's file and a stream's are at least a page longer than what they carry.
-const HEADER: usize = 4096;
-
 /// `ordinary_pool` is the size of the largest pool that gets no reserved hugepages.
 pub(super) fn examine(
     findings: &mut Findings,
@@ -24,14 +21,16 @@ pub(super) fn examine(
     ordinary_pool: usize,
 ) {
     let pools = || workers.iter().map(|worker| worker.settings.pool_size);
+    // A ring's file and a stream's are whole pages, and longer than what they carry.
+    let file_for = |len: usize| (len + 1).next_multiple_of(rustix::param::page_size());
     let files = [
         (Severity::Error, "a pool", "pool.size", pools().max().unwrap_or(settings.pool_size)),
-        (Severity::Warning, "a connection", "connection.ring", settings.ring_for(0) + HEADER),
+        (Severity::Warning, "a connection", "connection.ring", file_for(settings.ring_for(0))),
         (
             Severity::Warning,
             "a stream",
             "stream.buffer",
-            2 * settings.buffer_for(Transport::Shm) + HEADER,
+            file_for(2 * settings.buffer_for(Transport::Shm)),
         ),
     ];
     for (severity, what, key, len) in files {

@@ -5,6 +5,7 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
+use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
 use sidelane::mempool::{Region, RegionOptions};
 use sidelane::{CloseReason, ConnId, Policy};
@@ -176,16 +177,23 @@ fn row_13_a_peer_that_breaks_the_rules_loses_only_its_own_connection(net: &Net) 
 }
 
 fn row_13_short_or_unsealed_memory_is_refused(net: &Net) {
-    let unsealed = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-    rustix::fs::ftruncate(&unsealed, SEGMENT as u64).unwrap();
+    // A region would be rounded up to whole pages, of whatever size they are here.
+    let file = |len: usize, skew: u64, seals| {
+        let file =
+            rustix::fs::memfd_create("exact", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+                .unwrap();
+        rustix::fs::ftruncate(&file, len as u64).unwrap();
+        rustix::io::write(&file, [1, 0, skew].map(u64::to_le_bytes).as_flattened()).unwrap();
+        rustix::fs::fcntl_add_seals(&file, seals).unwrap();
+        file
+    };
+    let fixed = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
     let (good, pipe) = (memory(SEGMENT).file(), std::io::pipe().unwrap().1.into());
-    let skewed = memory(SEGMENT);
-    skewed.mapping().write(16, &u64::MAX.to_le_bytes());
     let mut victim = Victim::new(net);
     for (expected, segment, bell) in [
-        ("unsealed", &unsealed, None),
-        ("too short", &*memory(4096).file(), None),
-        ("too short", &*skewed.file(), None),
+        ("unsealed", &file(SEGMENT, 0, SealFlags::empty()), None),
+        ("too short", &file(4096, 0, fixed), None),
+        ("too short", &file(SEGMENT, u64::MAX, fixed), None),
         ("no eventfd", &good, Some(&pipe)),
     ] {
         let (conn, _socket) = victim.meet(segment, bell);

@@ -180,7 +180,7 @@ fn row_39_a_server_that_cannot_map_its_client_says_so(net: &Net) {
         let request = server.request();
         let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
         let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
-        set_limit(Resource::As, pages * 4096 + 128 * MIB as u64);
+        set_limit(Resource::As, pages * rustix::param::page_size() as u64 + 128 * MIB as u64);
         server.accept(request).unwrap();
         server.echo();
     });

@@ -77,8 +77,13 @@ fn run_peer() {
 }
 
 fn spawn(wrapper: &[&str], line: OwnedFd) -> Child {
-    let program = std::env::current_exe().unwrap();
-    let mut words = wrapper.iter().copied().chain([program.to_str().unwrap(), "peer"]);
+    let (program, emulator) =
+        (std::env::current_exe().unwrap(), std::env::var("SIDELANE_TEST_EMULATOR").ok());
+    let mut words = wrapper
+        .iter()
+        .copied()
+        .chain(emulator.as_deref())
+        .chain([program.to_str().unwrap(), "peer"]);
     let mut command = Command::new(words.next().unwrap());
     command.args(words).stdin(line.try_clone().unwrap()).stdout(line).spawn().unwrap()
 }
