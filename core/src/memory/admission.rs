@@ -149,6 +149,9 @@ impl Account {
         let shareable = whole - whole / RESERVE_DIVISOR;
         // What it holds in other ways counts half, so that a lone peer has room in each.
         let others = charged.saturating_sub((holdings.total() + holdings.bytes(claim.holding)) / 2);
+        if others == 0 {
+            return self.limits.guaranteed.max(ceiling);
+        }
         let left = shareable.saturating_sub(others) as f64 / shareable.max(1) as f64;
         self.limits.guaranteed.max((ceiling as f64 * left.powi(STEEPNESS)) as usize)
     }

@@ -49,7 +49,8 @@ pub(crate) fn segment(bytes: &[u8]) {
 
             let word = reader.look(theirs);
             let (frame, shape) = word.frame();
-            if let Some(ring) = theirs.reader(frame).filter(|_| word.is_frame()) {
+            let mut ring = theirs.reader();
+            if word.is_frame() && ring.adjust(frame) {
                 let (header, body) = ring.parts_at(position);
                 let start = theirs.mapping().as_ptr().addr();
                 assert!(body.as_ptr_range().end.addr() - start <= theirs.mapping().size());

@@ -11,10 +11,11 @@ use super::loans::{Borrowings, Lent, PeerPool};
 use super::one_sided::{self, Import, Imports};
 use super::pace::Pace;
 use super::probe::Probe;
-use super::ring::{FrameWord, Reader, Writer};
+use super::ring::{FrameShape, FrameWord, Reader, Writer};
 use super::segment::{self, Segment, WatchedWord};
 use super::sleep::{SleepFlag, SleepWatch};
 use super::socket::{Doorbells, Socket};
+use crate::base::unlikely;
 use crate::memory::{CPU_ATOMICS, PoolId, Tab, Transfer, check_range};
 use crate::stats::{ConnMeters, QueueProbe};
 use crate::transport::{self, AnyLink, Borrowed, Lease, Local, Offer, Operation, Update};
@@ -36,6 +37,10 @@ pub(crate) struct Link {
     theirs: Segment,
     writer: Writer,
     reader: Reader,
+    /// Those of the frame that began the last batch. If the next is alike, nothing depends on its
+    /// word, so the CPU fetches all of its cache lines at once.
+    shape: FrameShape,
+    kind: u8,
     /// Whether the last frame read was written in a burst.
     is_in_burst: bool,
     pace: Pace,
@@ -110,6 +115,8 @@ impl Link {
             reader: Reader::default(),
             ours,
             theirs,
+            shape: FrameShape::EMPTY_MESSAGE,
+            kind: frame::MESSAGE,
             is_in_burst: false,
             pace: Pace::default(),
             sleep_watch: SleepWatch::default(),
@@ -123,6 +130,21 @@ impl Link {
         if self.sleep_watch.published(&self.theirs) {
             self.details.doorbells.ring();
         }
+    }
+
+    #[inline(always)]
+    fn frames_of_new_shape(&mut self, word: FrameWord) -> Result<Frames<'_>, Violation> {
+        let ((frame, shape), position) = (word.frame(), word.position);
+        let mut source = &mut self.theirs;
+        if let Some(scratch) = &mut self.scratch {
+            scratch.copy_frame(source, position, frame);
+            source = scratch;
+        }
+        if !source.expect(frame) {
+            return Err(frame::TOO_LONG);
+        }
+        (self.kind, self.shape) = (frame.kind, shape);
+        Ok(Frames { reader: source.reader(), kind: frame.kind, shape, position })
     }
 
     /// Gives back the loans whose bits are set in word `at` of the ledger.
@@ -246,17 +268,12 @@ impl transport::Link for Link {
     #[inline(always)]
     fn frames(&mut self) -> Result<Option<Frames<'_>>, Violation> {
         let word = self.reader.look(&self.theirs);
-        if !word.is_frame() {
-            return Ok(None);
+        if word.is_shaped(self.shape) && self.scratch.is_none() {
+            let (reader, kind, shape) = (self.theirs.reader(), self.kind, self.shape);
+            return Ok(Some(Frames { reader, kind, shape, position: word.position }));
         }
-        let ((frame, shape), position) = (word.frame(), word.position);
-        let mut source = &self.theirs;
-        if let Some(scratch) = &mut self.scratch {
-            scratch.copy_frame(source, position, frame);
-            source = scratch;
-        }
-        let reader = source.reader(frame).ok_or(frame::TOO_LONG)?;
-        Ok(Some(Frames { reader, kind: frame.kind, shape, position }))
+        unlikely();
+        word.is_frame().then(|| self.frames_of_new_shape(word)).transpose()
     }
 
     #[inline(always)]

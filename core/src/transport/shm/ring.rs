@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::layout::{CREDIT, LINE, PROGRESS, Words};
 use crate::base::unlikely;
 use crate::wire::Violation;
-use crate::wire::frame::{Frame, KIND_MASK, WORD};
+use crate::wire::frame::{Frame, KIND_MASK, MESSAGE, WORD};
 
 /// Held back from a frame's content: its word and padding, the closing frame, and the word after
 /// that, which a commit may have to clear.
@@ -165,6 +165,9 @@ pub(super) struct FrameShape {
 }
 
 impl FrameShape {
+    pub(super) const EMPTY_MESSAGE: Self =
+        Self { word: MESSAGE as u64, content_len: 0, alignment: PACKED.alignment };
+
     #[inline(always)]
     pub(super) fn end_from(self, position: u64) -> u64 {
         end_of(position, self.content_len, self.alignment)

@@ -27,6 +27,8 @@ pub(super) struct Segment {
     /// Turns a position into the offset of a word of the ring.
     mask: u64,
     small_message: usize,
+    /// That of the frames which its next reader is for.
+    cut: Cut,
 }
 
 // SAFETY: the pointers are into `mapping`, which belongs to no thread.
@@ -46,6 +48,7 @@ impl Segment {
             mapping: Arc::new(mapping),
             mask: ((ring - 1) & !(WORD - 1)) as u64,
             small_message,
+            cut: Cut::default(),
         })
     }
 
@@ -93,13 +96,19 @@ impl Segment {
         unsafe { slice::from_raw_parts_mut(self.at(position).add(WORD), frame.content_len()) }
     }
 
-    /// A reader for frames like this one, unless it is too long.
+    /// Has its readers cut frames like this one from now on, unless it is too long.
     #[inline(always)]
-    pub(super) fn reader(&self, frame: Frame) -> Option<RingReader<'_>> {
-        let Self { ring, mask, small_message, .. } = *self;
-        let mut reader =
-            RingReader { ring, mask, small_message, cut: Cut::default(), mapped: PhantomData };
-        reader.adjust(frame).then_some(reader)
+    pub(super) fn expect(&mut self, frame: Frame) -> bool {
+        let mut reader = self.reader();
+        let is_within = reader.adjust(frame);
+        self.cut = reader.cut;
+        is_within
+    }
+
+    #[inline(always)]
+    pub(super) fn reader(&self) -> RingReader<'_> {
+        let Self { ring, mask, small_message, cut, .. } = *self;
+        RingReader { ring, mask, small_message, cut, mapped: PhantomData }
     }
 
     /// Copies the content of a frame that the peer has committed, and may be changing, unless it is
