@@ -1,7 +1,8 @@
 // Preloaded into a verbs program, this counts its calls to the provider. It is C because posting
 // and polling are inline functions of the header, which call through a table in the context.
 //
-//   VERBS_WATCH_FILE        gets [posts, signalled requests, empty polls] when the program ends
+//   VERBS_WATCH_FILE        gets the counts, as JSON, when the program ends
+//   VERBS_WATCH_STALL       the first poll that finds anything takes this many seconds
 //   VERBS_WATCH_FREE_POLLS  after this many empty polls with no post between them, a poll waits
 //                           here for a completion, so that the program runs no code while it waits
 //
@@ -16,13 +17,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 #include <valgrind/callgrind.h>
 
 // The program has timers and other threads to attend to, so a wait ends after this long.
 #define LONGEST_WAIT_NS 20000000
 
 static struct ibv_context_ops provider;
-static unsigned long posts, signalled, empty_polls, empty_in_a_row, free_polls = ULONG_MAX;
+static unsigned long posts, signalled, reads, read_posts, empty_polls;
+// The bytes sent since the peer was last heard from, and the most that those have been.
+static unsigned long unanswered, most_unanswered;
+static unsigned long empty_in_a_row, free_polls = ULONG_MAX;
 // Waiting any earlier would hold up the connection's set-up.
 static int has_traffic;
 
@@ -35,8 +40,13 @@ static long long now_ns(void) {
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **bad) {
   posts++;
   empty_in_a_row = 0;
-  for (struct ibv_send_wr *request = first; request; request = request->next)
+  read_posts += first->opcode == IBV_WR_RDMA_READ;
+  for (struct ibv_send_wr *request = first; request; request = request->next) {
     signalled += (request->send_flags & IBV_SEND_SIGNALED) != 0;
+    reads += request->opcode == IBV_WR_RDMA_READ;
+    if (request->opcode == IBV_WR_SEND) unanswered += request->sg_list->length;
+  }
+  if (unanswered > most_unanswered) most_unanswered = unanswered;
   return provider.post_send(qp, first, bad);
 }
 
@@ -46,10 +56,15 @@ static int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *completions) {
     for (long long end = now_ns() + LONGEST_WAIT_NS; !found && now_ns() < end;)
       found = provider.poll_cq(cq, most, completions);
   if (found && !has_traffic) {
+    const char *stall = getenv("VERBS_WATCH_STALL");
+    if (stall) sleep(atoi(stall));
     has_traffic = 1;
     CALLGRIND_START_INSTRUMENTATION;
     CALLGRIND_TOGGLE_COLLECT;
   }
+  for (int at = 0; at < found; at++)
+    if (completions[at].status == IBV_WC_SUCCESS && completions[at].opcode == IBV_WC_RECV)
+      unanswered = 0;
   empty_polls += !found;
   empty_in_a_row = found ? 0 : empty_in_a_row + 1;
   return found;
@@ -78,6 +93,9 @@ __attribute__((destructor)) static void report(void) {
   const char *path = getenv("VERBS_WATCH_FILE");
   FILE *file = path && posts ? fopen(path, "w") : NULL;
   if (!file) return;
-  fprintf(file, "[%lu, %lu, %lu]\n", posts, signalled, empty_polls);
+  fprintf(file,
+          "{\"posts\": %lu, \"signalled\": %lu, \"reads\": %lu, \"read_posts\": %lu, "
+          "\"empty_polls\": %lu, \"most_unanswered\": %lu}\n",
+          posts, signalled, reads, read_posts, empty_polls, most_unanswered);
   fclose(file);
 }

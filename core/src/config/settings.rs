@@ -102,10 +102,11 @@ settings! {
     /// The bytes in each direction's ring over shared memory. A power of two. By default an
     /// endpoint's first 8 connections get 2 MiB, and the rest 64 KiB.
     "connection.ring" ring(usize): Option<usize> as Size = None, 4 * KIB..=1024 * MIB;
-    /// The packets that can be on their way in each direction over RDMA.
-    "connection.credits" credits(usize): usize as Count = 8, 1..=255;
+    /// The packets that can be on their way in each direction over RDMA. At its default of 8, a
+    /// busy connection gets more and longer ones, and one of very many gets fewer.
+    "connection.credits" credits(usize): usize as Count = Settings::DEFAULT_CREDITS, 1..=255;
     /// The one-sided operations that a connection can have unfinished.
-    "connection.operations" operations(usize): usize as Count = 32, 1..=4096;
+    "connection.operations" operations(usize): usize as Count = Settings::DEFAULT_OPERATIONS, 1..=4096;
     /// The calls that can wait for their responses on one connection.
     "connection.calls" calls(usize): usize as Count = 4096, 1..=1 << 20;
     /// The bytes of the pool that one connection can tie up before it has to wait. By default, a
@@ -143,6 +144,9 @@ settings! {
     "rdma.remote_reads" remote_reads(bool): bool as Flag = true;
     /// The entries in an endpoint's completion queue, which bound its RDMA connections.
     "rdma.completion_queue" completion_queue(usize): usize as Count = 32_767, 64..=1 << 22;
+    /// The bytes of buffers that an endpoint's connections on one card share, for the deep windows
+    /// of those that are busy. By default a sixteenth of the pool, and at most 64 MiB.
+    "rdma.shared_buffers" shared_buffers(usize): Option<usize> as Size = None, 0..=1024 * MIB;
 
     /// Other users whom this side will connect with over shared memory.
     "shm.allow_users" allow_users(&[u32]): Vec<u32> as Users = Vec::new();
@@ -163,6 +167,13 @@ settings! {
 }
 
 impl Settings {
+    pub(crate) const DEFAULT_CREDITS: usize = 8;
+    pub(crate) const DEFAULT_OPERATIONS: usize = 32;
+
+    pub(crate) fn shared_buffer_bytes(&self) -> usize {
+        self.shared_buffers.unwrap_or((self.pool_size / 16).min(64 * MIB))
+    }
+
     /// A stream is twice as fast in a ring that outgrows a core's cache, since its writer then need
     /// not take each line from the reader. A thousand such rings would be gigabytes.
     pub(crate) fn ring_for(&self, slot: usize) -> usize {

@@ -71,7 +71,7 @@ impl Connection {
 impl Connections {
     fn copy_claim(&self, index: usize) -> Claim {
         let conn = &self.slots[index];
-        Claim::incoming(Holding::Copied, conn.terms.small_message, conn.is_lost())
+        Claim::incoming(Holding::Copied, conn.terms.max_copied, conn.is_lost())
     }
 
     /// One that holds no copy can always have one, which goes on the heap if the pool is empty.

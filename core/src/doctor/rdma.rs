@@ -240,10 +240,11 @@ fn examine_distance(findings: &mut Findings, card: &Path, workers: &[Placement])
 }
 
 fn examine_memlock(findings: &mut Findings, severity: Severity, workers: &[Placement]) {
-    // A pool, a completion queue and one connection's buffers for each worker.
+    // A pool, a completion queue, the shared buffers and one connection's buffers for each worker.
     let bytes_of = |settings: &Settings| {
         settings.pool_size
             + 64 * settings.completion_queue
+            + settings.shared_buffer_bytes()
             + (3 * settings.credits + 2) * (settings.small_message + 128)
     };
     let needed: usize = workers.iter().map(|worker| bytes_of(&worker.settings)).sum();

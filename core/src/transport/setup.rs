@@ -147,6 +147,8 @@ impl Offer {
         HelloPacket {
             version: theirs.map_or(VERSION, |theirs| theirs.version.min(VERSION)),
             refuses_reads: false,
+            adapts: false,
+            starts_deep: false,
             small_message: self.local.settings.small_message,
             depth: 0,
             max_message: self.local.settings.max_message,
@@ -171,6 +173,8 @@ pub(crate) struct Opened {
 pub(crate) struct Terms {
     pub(crate) version: u8,
     pub(crate) small_message: usize,
+    /// The longest message that can arrive in a frame, where the transport at times copies more.
+    pub(crate) max_copied: usize,
     pub(crate) max_send: usize,
     pub(crate) max_receive: usize,
     pub(crate) can_lend: bool,
@@ -179,9 +183,11 @@ pub(crate) struct Terms {
 
 impl Terms {
     pub(super) fn between(ours: &HelloPacket, theirs: &HelloPacket) -> Self {
+        let small_message = ours.small_message.min(theirs.small_message);
         Self {
             version: ours.version.min(theirs.version),
-            small_message: ours.small_message.min(theirs.small_message),
+            small_message,
+            max_copied: small_message,
             max_send: theirs.max_message,
             max_receive: ours.max_message,
             can_lend: !ours.refuses_reads,

@@ -25,11 +25,17 @@ pub(crate) const MAX_DATA: usize = LEN - DATA.start;
 const REFUSES_READS: u8 = 8;
 /// Since version 2: the data is no application's, but proves an earlier meeting with the server.
 const HAS_PROOF: u8 = 32;
+/// Since version 2, over RDMA.
+const ADAPTS: u8 = 64;
+const STARTS_DEEP: u8 = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct HelloPacket {
     pub(crate) version: u8,
     pub(crate) refuses_reads: bool,
+    /// It can have its RDMA window turn deep and shallow, and follow the peer's.
+    pub(crate) adapts: bool,
+    pub(crate) starts_deep: bool,
     pub(crate) small_message: usize,
     /// Credits over RDMA, and the logarithm of the ring's size over shared memory.
     pub(crate) depth: u8,
@@ -45,7 +51,11 @@ impl HelloPacket {
         let mut bytes = [0; LEN];
         bytes[..2].copy_from_slice(&MAGIC);
         bytes[2] = self.version;
-        bytes[3] = window.rights.bits() | if self.refuses_reads { REFUSES_READS } else { 0 };
+        let flag = |is_set, flag| if is_set { flag } else { 0 };
+        bytes[3] = window.rights.bits()
+            | flag(self.refuses_reads, REFUSES_READS)
+            | flag(self.adapts, ADAPTS)
+            | flag(self.starts_deep, STARTS_DEEP);
         bytes[4] = self.data.len() as u8;
         bytes[5] = self.small_message.ilog2() as u8;
         bytes[6] = self.depth;
@@ -82,6 +92,8 @@ impl HelloPacket {
         Ok(Self {
             version,
             refuses_reads: flags & REFUSES_READS != 0,
+            adapts: version > 1 && flags & ADAPTS != 0,
+            starts_deep: version > 1 && flags & STARTS_DEEP != 0,
             small_message: 1 << small,
             depth,
             max_message: unpack_size(max).clamp(1 << small, MAX_MESSAGE),
@@ -135,6 +147,8 @@ mod tests {
         HelloPacket {
             version: 1,
             refuses_reads: true,
+            adapts: false,
+            starts_deep: false,
             small_message: 2048,
             depth: 16,
             max_message: 60 << 20,

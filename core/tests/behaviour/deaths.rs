@@ -125,8 +125,10 @@ fn row_3_killed_receivers_leak_nothing(net: &Net) {
         receiver.kill();
         assert!(matches!(sender.closed(conn), CloseReason::PeerLost(_)));
     };
-    // The first opens the device, which stays open.
-    let (free, mappings) = (sender.pool_free(), resources(std::process::id()).1);
+    // The first opens the device, which stays open with its shared buffers.
+    let (free, shared) =
+        (sender.pool_free(), usize::from(net.transport == sidelane::Transport::Rdma));
+    let mappings = resources(std::process::id()).1 + shared;
     cycle(&mut sender);
     let is_tidy = |sender: &mut Node| {
         (sender.turn(), sender.pool_free(), resources(std::process::id()).1) == (0, free, mappings)
@@ -276,8 +278,8 @@ fn row_22_failing_every_full_queue_pair_overruns_nothing(net: &Net) {
             server.pause(conn);
         }
     };
-    // Room for five queue pairs of 76 entries each.
-    let mut client = Node::new("pool.size=40MiB rdma.completion_queue=380");
+    // Room for five queue pairs of 76 entries each, and one deep window.
+    let mut client = Node::new("pool.size=40MiB rdma.completion_queue=404");
     for _ in 0..3 {
         let (mut server, mut operations) = (net.server("", script), 0);
         let conns = [(); 5].map(|()| {

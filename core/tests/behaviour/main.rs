@@ -65,6 +65,7 @@ fn main() {
         host_limits::tests(),
         #[cfg(all(feature = "rdma", not(feature = "rdma-dlopen")))]
         cards::tests(),
+        cards::economy::tests(),
         devices::tests(),
         confinement::tests(),
         memory_limits::tests(),

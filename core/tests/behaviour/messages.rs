@@ -190,13 +190,13 @@ fn an_empty_pool_is_followed_by_an_event(net: &Net) {
     let (mut client, conn, _server) = net.pair("", Node::echo);
     let all = exhaust(&mut client);
     assert_eq!(client.alloc(1).unwrap_err(), Error::PoolEmpty);
-    assert_eq!(client.send(conn, &[0; 5000]), Err(Error::Full));
+    assert_eq!(client.send(conn, &[0; 10_000]), Err(Error::Full));
     client.round_trip(conn, b"small ones need no pool");
     assert!(client.seen.is_empty());
     std::thread::spawn(move || drop(all));
     wait_for!(client, Seen::Other(Event::PoolReady) => ());
     wait_for!(client, Seen::Writable(_) => ());
-    client.round_trip(conn, &[0; 5000]);
+    client.round_trip(conn, &[0; 10_000]);
 }
 
 fn a_message_can_be_kept_when_the_pool_is_empty(net: &Net) {

@@ -16,11 +16,15 @@ use super::channel::Channel;
 use super::cm::ReadDepths;
 use super::completions::{CompletionQueue, Entries};
 use super::device::{Domain, Registered};
-use super::queue_pair::{KeyedAddress, QueuePair, Verb};
+use super::queue_pair::{QueuePair, Room};
+use super::request::{KeyedAddress, Verb};
 use crate::config::Settings;
 use crate::transport::bytes::StreamDoorbell;
 use crate::transport::{self, Errand};
 use crate::{CloseReason, Error, Policy, Result};
+
+/// Every slot of a deep send queue is as long, so this is just a short message.
+const INLINE: u32 = 80;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Dimensions {
@@ -99,7 +103,8 @@ impl Bare {
             Arc::new(CompletionQueue::new(&domain, sends + receives)?),
         );
         let news = Arc::new(News { failure: OnceLock::new(), is_unread: false.into(), doorbell });
-        let qp = QueuePair::new(id, (&domain, &queue), (sends, receives), 0)?;
+        let qp =
+            QueuePair::new(id, (&domain, &queue), Room { sends, receives, inline: INLINE }, 0)?;
         let mut bare = Self {
             qp,
             receive_len,
@@ -161,10 +166,9 @@ impl Bare {
     #[inline]
     pub(crate) fn post_receive(&mut self, receive: usize) {
         let len = self.receive_len;
+        let into = self.locate(&(receive * len..(receive + 1) * len));
         // SAFETY: the buffer is ours: see the invariant.
-        unsafe {
-            self.qp.post_receive(receive, self.locate(&(receive * len..(receive + 1) * len)), len)
-        };
+        unsafe { self.qp.post_receives([(receive, into, len)].into_iter()) };
     }
 
     /// Sends private bytes into the peer's next receive.

@@ -1,4 +1,5 @@
-//! What one endpoint has on one card: a completion queue, and its registered pool and windows.
+//! What one endpoint has on one card: a completion queue, the buffers that its connections share,
+//! and its registered pool and windows.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -6,14 +7,17 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustix::event::epoll::EventFlags;
 use sidelane_mempool::PoolMemory;
+use smallvec::SmallVec;
 
 use super::Link;
+use super::buffers::{Buffer, Buffers};
 use super::cm::CmId;
 use super::completions::{Completion, CompletionQueue, Entries};
 use super::device::{Domain, Registered};
-use super::queue_pair::{KeyedAddress, QueuePair};
-use crate::base::Watched;
-use crate::base::lock;
+use super::packet::{DEEP_BUFFER, DEEP_RECEIVES};
+use super::queue_pair::QueuePair;
+use super::request::KeyedAddress;
+use crate::base::{Tally, Watched, lock};
 use crate::transport::Local;
 use crate::{ConnId, Error, Result, Transport, Window};
 
@@ -30,6 +34,8 @@ pub(super) struct CardQueue {
     pub(super) pool: Registered<PoolMemory>,
     pub(super) domain: Arc<Domain>,
     windows: Mutex<Vec<Weak<Registration>>>,
+    shared: Option<Arc<Buffers>>,
+    pub(super) connections: Tally,
     pub(super) capacity: usize,
     unreserved: AtomicUsize,
     /// Entries of destroyed queue pairs, whose completions may still be in the queue.
@@ -58,6 +64,42 @@ impl Drop for Reservation {
     }
 }
 
+/// Shared buffers for one connection to receive in, and their entries in the completion queue.
+pub(super) struct DeepWindow {
+    pub(super) buffers: SmallVec<[Buffer; DEEP_RECEIVES]>,
+    pub(super) entries: Reservation,
+}
+
+/// Why a connection would have a deep window.
+#[derive(Clone, Copy)]
+pub(super) enum Demand {
+    /// It is new.
+    Expected,
+    /// Its peer has asked.
+    Shown,
+}
+
+impl Demand {
+    /// Whether `shared` can spare a window. A frozen peer keeps the one that it has, so a quarter is
+    /// left for sending, and half for peers that ask.
+    fn is_met_by(self, shared: &Buffers) -> bool {
+        let kept = match self {
+            Self::Expected => shared.count() / 2,
+            Self::Shown => shared.count() / 4,
+        };
+        shared.free_count() >= kept + DEEP_RECEIVES
+    }
+}
+
+/// Connections work without them, so a failure is only logged.
+fn share_buffers(domain: &Arc<Domain>, local: &Local) -> Option<Arc<Buffers>> {
+    let count =
+        Some(local.settings.shared_buffer_bytes() / DEEP_BUFFER).filter(|count| *count > 0)?;
+    Buffers::new((domain, local), "sidelane-shared", (count, DEEP_BUFFER), 0)
+        .inspect_err(|error| tracing::warn!(%error, "RDMA connections will have no deep windows"))
+        .ok()
+}
+
 impl CardQueue {
     pub(super) fn open(id: &CmId, local: &Arc<Local>) -> Result<Self> {
         let domain = Domain::open(id)?;
@@ -67,9 +109,19 @@ impl CardQueue {
         let queue =
             Watched::new(&local.epoll, queue, Local::token(Transport::Rdma, 0), EventFlags::IN)
                 .map_err(|cause| Error::os("watch a completion channel", cause))?;
-        let (windows, retiring, accepting) = Default::default();
-        let (unreserved, local) = (capacity.into(), local.clone());
-        Ok(Self { queue, pool, domain, windows, capacity, unreserved, retiring, accepting, local })
+        Ok(Self {
+            queue,
+            pool,
+            shared: share_buffers(&domain, local),
+            domain,
+            windows: Mutex::default(),
+            connections: Tally::default(),
+            capacity,
+            unreserved: capacity.into(),
+            retiring: 0.into(),
+            accepting: Mutex::default(),
+            local: local.clone(),
+        })
     }
 
     pub(super) fn serves(&self, id: &CmId) -> bool {
@@ -110,8 +162,25 @@ impl CardQueue {
         let remedy = "the completion queue has room for no more connections: raise \
                       rdma.completion_queue, or lower connection.credits or connection.operations";
         let reserved = self.unreserved.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take);
-        reserved.map_err(|_| Error::Limit { limit: self.capacity / entries, remedy })?;
+        reserved.map_err(|_| Error::Limit { limit: self.connections.count(), remedy })?;
         Ok(Reservation(self.clone(), entries))
+    }
+
+    /// A shared buffer to send from, if one is free.
+    pub(super) fn send_buffer(&self) -> Option<Buffer> {
+        self.shared.as_ref()?.take()
+    }
+
+    /// Whether a peer that asked for a deep window would get one.
+    pub(super) fn has_deep_window(&self) -> bool {
+        self.shared.as_ref().is_some_and(|shared| Demand::Shown.is_met_by(shared))
+    }
+
+    pub(super) fn deep_window(self: &Arc<Self>, demand: Demand) -> Option<DeepWindow> {
+        let shared = self.shared.as_ref().filter(|shared| demand.is_met_by(shared))?;
+        let entries = self.reserve(DEEP_RECEIVES).ok()?;
+        let buffers = (0..DEEP_RECEIVES).map(|_| shared.take()).collect::<Option<_>>()?;
+        Some(DeepWindow { buffers, entries })
     }
 
     /// Takes the waiting completions, up to a batch.

@@ -7,7 +7,10 @@ use std::sync::Arc;
 
 use super::card::{Accepting, Granted};
 use super::cm::{CmEvent, CmId, REMOVED, ReadDepths, Retries};
+use super::credit::Credit;
+use super::packet::longest_deep_body;
 use super::packet_queue::PacketQueue;
+use super::sizes::Sizes;
 use super::sys::rdma_cm_event_type as kind;
 use super::{Link, Setup};
 use crate::config::Settings;
@@ -107,23 +110,23 @@ impl Channel {
         theirs: Option<HelloPacket>,
     ) -> Result<(), CloseReason> {
         let (settings, card) = (&offer.local.settings, self.setup.card(offer, &self.id)?);
+        let mut sizes = Sizes::new(settings, card.connections.count());
+        theirs.iter().for_each(|theirs| sizes.agree_with(theirs));
         let mut ours = HelloPacket {
             refuses_reads: !settings.remote_reads,
-            depth: settings.credits as u8,
+            adapts: sizes.adapts,
+            small_message: sizes.small_message,
+            depth: sizes.credits as u8,
             max_message: offer.max_pooled_message(),
             ..offer.hello(service, theirs.as_ref())
         };
-        if let Some(theirs) = &theirs {
-            ours.depth = ours.depth.min(theirs.depth);
-            ours.small_message = ours.small_message.min(theirs.small_message);
-        }
         let granted = Granted::default();
         if let (Some(window), Some(key)) = (&offer.window, &mut ours.window) {
             let start = card.register(window, &granted, key.slot)?;
             (key.address, key.rkey) = (start.address, start.key);
         }
-        let packets =
-            PacketQueue::new(&self.id, &card, offer, ours.depth.into(), ours.small_message)?;
+        let packets = PacketQueue::new(&self.id, &card, offer, sizes)?;
+        ours.starts_deep = packets.receives.is_deep();
         let (hello, mut depths) = (ours.encode(), card.domain.read_depths);
         let _accepting = theirs.is_some().then(|| card.list_as_accepting(&packets.qp));
         self.prepared = Some(Box::new(Prepared { packets, granted, ours, theirs, _accepting }));
@@ -200,9 +203,13 @@ impl transport::Channel for Channel {
         let theirs = theirs
             .map_or_else(|| HelloPacket::decode_accept(answer), Ok)
             .map_err(CloseReason::Protocol)?;
-        let (terms, is_iwarp) = (Terms::between(&ours, &theirs), packets.card.domain.is_iwarp);
-        let mut link =
-            Link::new(packets, granted, offer, ours.depth.min(theirs.depth).into(), terms);
+        let (mut terms, is_iwarp) = (Terms::between(&ours, &theirs), packets.card.domain.is_iwarp);
+        let (credits, adapts) = (ours.depth.min(theirs.depth).into(), ours.adapts && theirs.adapts);
+        if adapts {
+            terms.max_copied = longest_deep_body(terms.small_message);
+        }
+        let credit = Credit::new(credits, adapts, adapts && theirs.starts_deep);
+        let mut link = Link::new(packets, granted, offer, (credit, credits), terms);
         if is_iwarp && terms.version > 1 {
             link.let_client_begin(self.wanted.is_none());
         }

@@ -9,11 +9,14 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::device::{Domain, pinning_error};
 use super::sys::{self, created, ibv_wc_opcode as opcode, status};
 use crate::{CloseReason, Error, Result};
+
+/// Queues take the device's interrupts in turn, so that sleepers do not all share one.
+static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
 
 /// What of a work completion can be trusted even when it failed, and what arrived if it did not.
 #[derive(Clone, Copy, Default)]
@@ -68,7 +71,15 @@ impl CompletionQueue {
         let channel = Channel { raw, _domain: domain.clone() };
         // SAFETY: the context and the channel are valid, and the result keeps both.
         let cq = created(unsafe {
-            sys::ibv_create_cq(domain.context, capacity as i32, ptr::null_mut(), raw.as_ptr(), 0)
+            let vectors = (*domain.context).num_comp_vectors.max(1) as u32;
+            let vector = (NEXT_VECTOR.fetch_add(1, Ordering::Relaxed) % vectors) as i32;
+            sys::ibv_create_cq(
+                domain.context,
+                capacity as i32,
+                ptr::null_mut(),
+                raw.as_ptr(),
+                vector,
+            )
         })
         .map_err(|cause| pinning_error("create a completion queue", capacity * 64, cause))?;
         let queue = Self { cq, has_failed: false.into(), channel };

@@ -14,13 +14,17 @@ use sidelane_mempool::{Mapping, PoolMemory};
 
 use super::cm::{CmId, ReadDepths};
 use super::presence::Device;
-use super::queue_pair::KeyedAddress;
+use super::request::KeyedAddress;
 use super::sys::{self, created, ibv_access_flags as access, status};
 use crate::memory::CPU_ATOMICS;
 use crate::{Error, Result, Rights, Window};
 
 /// The vendor of siw, Linux's software iWARP.
 const SOFT_IWARP: u32 = 0x0062_6d74;
+
+/// Lets a card reorder its accesses, which is quicker over PCIe. That suits memory which is looked at
+/// only after a completion, and so no window. rdma-core drops it where the kernel does not know it.
+const RELAXED: access = access::IBV_ACCESS_RELAXED_ORDERING;
 
 /// A protection domain, and what its card can do.
 pub(super) struct Domain {
@@ -137,7 +141,7 @@ impl<M> Registered<M> {
     ) -> Result<Self> {
         // SAFETY: the domain is valid, and the caller vouches for the range.
         let mr = created(unsafe {
-            sys::ibv_reg_mr_iova(domain.as_ptr(), start.cast(), len, address, flags.0 as _)
+            sys::ibv_reg_mr_iova2(domain.as_ptr(), start.cast(), len, address, flags.0 as _)
         })
         .map_err(|cause| {
             pinning_error(&format!("register {len} bytes with {}", domain.name), len, cause)
@@ -161,7 +165,7 @@ impl<M> Registered<M> {
 
 impl Registered<PoolMemory> {
     pub(super) fn pool(domain: &Arc<Domain>, pool: &PoolMemory, is_readable: bool) -> Result<Self> {
-        let mut flags = access::IBV_ACCESS_LOCAL_WRITE;
+        let mut flags = access::IBV_ACCESS_LOCAL_WRITE | RELAXED;
         if is_readable {
             flags |= access::IBV_ACCESS_REMOTE_READ;
         }
@@ -175,7 +179,7 @@ impl Registered<Mapping> {
     pub(super) fn private(domain: &Arc<Domain>, mapping: Mapping) -> Result<Self> {
         let range = (mapping.as_ptr(), mapping.size());
         // SAFETY: it is the mapping's own range, with no remote access.
-        unsafe { Self::new(domain, mapping, range, access::IBV_ACCESS_LOCAL_WRITE) }
+        unsafe { Self::new(domain, mapping, range, access::IBV_ACCESS_LOCAL_WRITE | RELAXED) }
     }
 }
 

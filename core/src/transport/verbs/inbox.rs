@@ -2,78 +2,121 @@
 
 use std::collections::VecDeque;
 
+use super::card::Demand;
 use super::landing::Reader;
 use super::operation::PostedOperation;
-use super::packet::{Frames, HEADER, Header};
+use super::packet::{Flags, Frames, HEADER, Header, MOST_HEADERS};
 use super::packet_queue::PacketQueue;
-use super::queue_pair::KeyedAddress;
-use crate::Outcome;
+use super::receives::Keep;
+use super::request::KeyedAddress;
 use crate::memory::{Charged, Receipt, Shortage, Tab};
 use crate::transport::{Action, Frames as _, Terms};
 use crate::wire::Violation;
 use crate::wire::frame::{self, Loan};
+use crate::{CloseReason, Outcome};
 
-const ALL: usize = usize::MAX;
+/// The credits that are returned together from a deep window: half of those that its sender spends
+/// on packets that are not full.
+const DEEP_BATCH: usize = 4;
+/// While shared buffers are short, a deep window that is not wanted for so many milliseconds goes.
+const UNWANTED_MS: u64 = 1000;
 
-struct Arrived {
-    buffer: usize,
-    len: usize,
-    is_loan: bool,
-}
+const NO_CREDIT: Violation = "the peer sent without credit";
 
 #[derive(Default)]
 pub(super) struct Inbox {
-    packets: VecDeque<Arrived>,
-    /// The bytes that are left of the oldest packet, or `ALL`.
-    unread: usize,
+    /// What the next packet to the peer will tell it.
+    pub(super) next: Header,
+    /// Set when that may be too urgent to wait for one, and cleared by a closer look.
+    may_be_urgent: bool,
+    /// The sender is waiting for a loan's credit, to have its buffer back.
+    owes_loan: bool,
+    /// So many credits are returned without waiting for a packet to carry them.
+    batch: usize,
     /// Loans that have no buffer yet, and before them those that have.
     announced: VecDeque<Loan>,
     fetches: VecDeque<PostedOperation>,
     /// One for each fetch.
     receipts: VecDeque<Receipt>,
-    pub(super) owed: u8,
-    /// The sender is waiting for a loan's credit, to have its buffer back.
-    owes_loan: bool,
     credits: usize,
+    /// The packets that an honest peer can have unacknowledged.
+    most_packets: usize,
+    adapts: bool,
+    /// The first tick since the peer last asked for depth.
+    unwanted_since: Option<u64>,
     terms: Terms,
 }
 
 impl Inbox {
-    pub(super) fn new(credits: usize, terms: Terms) -> Self {
-        Self {
-            packets: VecDeque::with_capacity(credits),
-            unread: ALL,
-            announced: VecDeque::with_capacity(credits),
-            fetches: VecDeque::with_capacity(credits),
-            receipts: VecDeque::with_capacity(credits),
+    pub(super) fn new(
+        packets: &mut PacketQueue,
+        credits: usize,
+        adapts: bool,
+        terms: Terms,
+    ) -> Self {
+        // A client posts its receives before it knows what the server can do.
+        if packets.receives.is_deep() && !adapts {
+            packets.use_own_buffers();
+        }
+        let mut inbox = Self {
+            announced: VecDeque::with_capacity(credits + 1),
+            fetches: VecDeque::with_capacity(credits + 1),
+            receipts: VecDeque::with_capacity(credits + 1),
             credits,
+            most_packets: if adapts { packets.sizes.receive_slots() } else { credits },
+            adapts,
             terms,
             ..Self::default()
-        }
+        };
+        inbox.fit_to_window(packets);
+        inbox
     }
 
-    /// Takes a packet in, and returns the credits that came with it.
-    #[inline(always)]
+    fn fit_to_window(&mut self, packets: &PacketQueue) {
+        self.batch = if packets.receives.is_deep() { DEEP_BATCH } else { self.credits.div_ceil(2) };
+    }
+
+    /// Takes in a packet that is not [plain](Header::plain_credits), and gives its header.
     pub(super) fn arrive(
         &mut self,
         packets: &mut PacketQueue,
-        buffer: usize,
+        number: usize,
         len: usize,
-    ) -> Result<usize, Violation> {
-        let packet = &packets.received(buffer)[..len];
-        let Header { is_loan, credits } = Header::decode(packet)?;
+    ) -> Result<Header, Violation> {
+        let (mut header, finished) = (Header::default(), packets.receives.finished());
+        let unacknowledged = packets.receives.waiting() + finished + usize::from(self.next.credits);
+        packets.receives.arrive(number, len, |packet| {
+            header = Header::decode(packet)?;
+            if packet.len() == HEADER {
+                return Ok(Keep::Nothing);
+            } else if unacknowledged >= self.most_packets {
+                return Err(NO_CREDIT);
+            }
+            let is_loan = header.flags.contains(Flags::LOAN);
+            if is_loan {
+                self.announce(packet)?;
+            }
+            Ok(Keep::From { offset: HEADER, is_loan })
+        })?;
         if len == HEADER {
-            packets.post_receive(buffer);
-            return Ok(credits.into());
+            // The peer may send the next as soon as we have used the credit in this one.
+            self.post_receives(packets, finished);
+            self.count_header(header)?;
         }
-        if self.packets.len() + usize::from(self.owed) >= self.credits {
-            return Err("the peer sent without credit");
+        if self.adapts && header.flags.contains(Flags::WANTS_DEPTH) {
+            self.deepen(packets);
         }
-        if is_loan {
-            self.announce(packet)?;
+        Ok(header)
+    }
+
+    fn count_header(&mut self, header: Header) -> Result<(), Violation> {
+        if self.adapts && !header.flags.contains(Flags::FILLER) {
+            if self.next.headers == MOST_HEADERS {
+                return Err(NO_CREDIT);
+            }
+            (self.next.headers, self.may_be_urgent) = (self.next.headers + 1, true);
         }
-        self.packets.push_back(Arrived { buffer, len, is_loan });
-        Ok(credits.into())
+        Ok(())
     }
 
     #[cold]
@@ -94,34 +137,91 @@ impl Inbox {
         &mut self,
         packets: &'a mut PacketQueue,
     ) -> Result<Option<Frames<'a>>, Violation> {
+        if packets.receives.unread().is_empty() && !self.turn_to_next(packets) {
+            return Ok(None);
+        }
+        Frames::new(packets.receives.unread(), self.terms.max_copied).map(Some)
+    }
+
+    #[inline(never)]
+    fn turn_to_next(&mut self, packets: &mut PacketQueue) -> bool {
         self.release(packets);
-        let Some(&Arrived { buffer, len, .. }) = self.packets.front() else { return Ok(None) };
-        let start = len.saturating_sub(self.unread).max(HEADER);
-        Frames::new(&packets.received(buffer)[start..len], self.terms.small_message).map(Some)
+        !packets.receives.unread().is_empty()
     }
 
-    #[inline(always)]
-    pub(super) fn consume(&mut self, frames: &Frames<'_>) {
-        self.unread = frames.unread();
-    }
-
-    /// Posts the oldest packet's buffer again, if its frames are all consumed.
+    /// Lets the oldest packet go, if its frames are all consumed. Buffers are posted again just
+    /// before their credit turns urgent, so that in an exchange an answer carries it.
     #[inline(always)]
     pub(super) fn release(&mut self, packets: &mut PacketQueue) {
-        if self.unread == 0
-            && let Some(Arrived { buffer, is_loan, .. }) = self.packets.pop_front()
+        let is_loan = packets.receives.is_at_loan();
+        if packets.receives.finish_oldest()
+            && (is_loan
+                || packets.receives.finished() + usize::from(self.next.credits) + 1 >= self.batch)
         {
-            packets.post_receive(buffer);
-            self.owes_loan = is_loan || (self.owes_loan && self.owed > 0);
-            self.owed += 1;
-            self.unread = ALL;
+            self.owes_loan = is_loan || (self.owes_loan && self.next.credits > 0);
+            self.post_receives(packets, packets.receives.finished());
         }
     }
 
-    /// Whether to return credit now, without waiting for a packet to carry it.
-    #[inline]
-    pub(super) fn owes_urgently(&self) -> bool {
-        self.owed > 0 && (self.owes_loan || 2 * usize::from(self.owed) >= self.credits)
+    /// Posts the finished buffers, of which `credits` held frames.
+    #[inline(never)]
+    pub(super) fn post_receives(&mut self, packets: &mut PacketQueue, credits: usize) {
+        let owed = usize::from(self.next.credits) + credits;
+        if owed > self.most_packets {
+            return packets.qp.fail(CloseReason::Protocol(NO_CREDIT));
+        }
+        packets.post_finished_receives();
+        self.next.credits = owed as u8;
+        self.may_be_urgent |= self.owes_loan || owed >= self.batch;
+    }
+
+    #[inline(always)]
+    pub(super) fn may_be_urgent(&self) -> bool {
+        self.may_be_urgent
+    }
+
+    /// Whether [`next`](Self::next) should go now, without waiting for a packet to carry it.
+    pub(super) fn is_urgent(&mut self) -> bool {
+        let Header { flags, credits, headers, .. } = self.next;
+        self.owes_loan &= credits > 0;
+        self.may_be_urgent = self.owes_loan
+            || usize::from(credits) >= self.batch
+            || headers + 1 >= MOST_HEADERS
+            || flags.contains(Flags::RESIZED);
+        self.may_be_urgent
+    }
+
+    fn deepen(&mut self, packets: &mut PacketQueue) {
+        self.unwanted_since = None;
+        if !packets.receives.is_deep()
+            && self.can_resize(packets)
+            && let Some(window) = packets.card.deep_window(Demand::Shown)
+        {
+            self.resize(packets, |packets| packets.use_deep_window(window));
+        }
+    }
+
+    /// Gives up a deep window that others may have more use for.
+    pub(super) fn review_window(&mut self, packets: &mut PacketQueue, now: u64) {
+        if packets.receives.is_deep()
+            && now.saturating_sub(*self.unwanted_since.get_or_insert(now)) >= UNWANTED_MS
+            && self.can_resize(packets)
+            && !packets.card.has_deep_window()
+        {
+            self.resize(packets, PacketQueue::use_own_buffers);
+        }
+    }
+
+    fn can_resize(&self, packets: &PacketQueue) -> bool {
+        !packets.receives.is_changing() && !self.next.flags.contains(Flags::RESIZED)
+    }
+
+    fn resize(&mut self, packets: &mut PacketQueue, change: impl FnOnce(&mut PacketQueue)) {
+        self.post_receives(packets, packets.receives.finished());
+        self.next.flags |= Flags::RESIZED;
+        (self.next.posts, self.may_be_urgent) = (packets.receives.posts(), true);
+        change(packets);
+        self.fit_to_window(packets);
     }
 
     /// Starts to fetch loans, in order, as far as the account admits them. If it refuses the oldest
@@ -145,7 +245,8 @@ impl Inbox {
             let remote = KeyedAddress { address: place, key };
             self.fetches.push_back(PostedOperation::new(Action::Read(buf), remote, 0));
         }
-        let _all_posted = self.fetches.iter_mut().all(|fetch| fetch.post(packets, Reader::Fetch));
+        let _all_staged = self.fetches.iter_mut().all(|fetch| fetch.stage(packets, Reader::Fetch));
+        packets.qp.submit();
         None
     }
 
@@ -154,7 +255,7 @@ impl Inbox {
         &mut self,
         packets: &PacketQueue,
     ) -> Result<Option<Charged>, Violation> {
-        if !self.packets.front().is_some_and(|arrived| arrived.is_loan) {
+        if !packets.receives.is_at_loan() {
             return Err("a loan is not marked in its packet");
         }
         let Some(Outcome::Read(buf)) =
@@ -168,15 +269,6 @@ impl Inbox {
     /// Leaves the oldest loan, whose fetch has not begun, unread.
     pub(super) fn forgo(&mut self) {
         self.announced.pop_front();
-    }
-
-    pub(super) fn packets(&self) -> usize {
-        self.packets.len()
-    }
-
-    #[inline(always)]
-    pub(super) fn has_frame(&self) -> bool {
-        self.packets.len() > usize::from(self.unread == 0)
     }
 
     #[inline(always)]

@@ -13,7 +13,8 @@ use std::{ptr, slice};
 use sidelane_mempool::{Mapping, Region};
 
 use super::device::{Domain, Registered};
-use super::queue_pair::{KeyedAddress, QueuePair, Verb};
+use super::queue_pair::QueuePair;
+use super::request::{KeyedAddress, Verb};
 use crate::transport::Local;
 use crate::{Result, Window};
 
@@ -79,7 +80,7 @@ impl Landing {
     ///
     /// Nothing else may touch `len` bytes of a [`Sink::Buffer`] until the request has completed or
     /// this is dropped. The queue pair must be destroyed before this is dropped.
-    pub(super) unsafe fn read(
+    pub(super) unsafe fn stage_read(
         &mut self,
         qp: &mut QueuePair,
         from: KeyedAddress,
@@ -88,7 +89,7 @@ impl Landing {
     ) {
         assert!(len <= self.room(reader));
         // SAFETY: the range is inside the ring, which is reached by racy copies alone.
-        unsafe { qp.post(Verb::Read(from), self.ring.local_at(self.asked % LEN), len, true) };
+        unsafe { qp.stage(Verb::Read(from), self.ring.local_at(self.asked % LEN), len, true) };
         self.asked += len;
         self.in_flight[reader as usize] += len;
         self.reads.push_back(Read { request: qp.latest(), len, reader, sink });
@@ -105,7 +106,7 @@ impl Landing {
                 Sink::Window(window, offset) => window.mapping().copy_from(offset, ring, at, len),
                 Sink::Buffer(address) => {
                     let start = ptr::with_exposed_provenance_mut(address as usize);
-                    // SAFETY: the caller of `read` has left these bytes to this request.
+                    // SAFETY: the caller of `stage_read` has left these bytes to this request.
                     ring.read(at, unsafe { slice::from_raw_parts_mut(start, len) });
                 }
             }

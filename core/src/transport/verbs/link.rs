@@ -6,16 +6,18 @@ use std::sync::atomic::Ordering;
 
 use super::card::Granted;
 use super::completions::Completion;
+use super::credit::Credit;
 use super::heartbeat::Heartbeat;
 use super::inbox::Inbox;
 use super::landing::Reader;
 use super::operation::PostedOperation;
-use super::outbox::{Cargo, Outbox};
-use super::packet::{Frames, HEADER, Header};
+use super::outbox::{Haste, Outbox};
+use super::packet::{Flags, Frames, HEADER, Header};
 use super::packet_queue::PacketQueue;
-use super::queue_pair::KeyedAddress;
+use super::receives::Keep;
+use super::request::KeyedAddress;
 use super::transfers::Transfers;
-use crate::base::millis;
+use crate::base::{millis, unlikely};
 use crate::memory::{Tab, Transfer};
 use crate::stats::ConnMeters;
 use crate::transport::{self, AnyLink, Borrowed, Local, Offer, Operation, Terms, Update};
@@ -43,15 +45,15 @@ pub(crate) struct Link {
 
 impl Link {
     pub(super) fn new(
-        packets: PacketQueue,
+        mut packets: PacketQueue,
         granted: Granted,
         offer: &Offer,
-        credits: usize,
+        (credit, credits): (Credit, usize),
         terms: Terms,
     ) -> Self {
         Self {
-            outbox: Outbox::new(credits, terms.small_message),
-            inbox: Inbox::new(credits, terms),
+            inbox: Inbox::new(&mut packets, credits, credit.adapts(), terms),
+            outbox: Outbox::new(&packets, credit, credits, terms),
             packets,
             in_burst: false,
             operations: VecDeque::new(),
@@ -69,13 +71,14 @@ impl Link {
     pub(super) fn expect_operations(&mut self) {
         let most = self.local.settings.operations;
         self.operations.reserve(most.saturating_sub(self.operations.len()));
+        self.packets.qp.allow_long_chains();
     }
 
     /// On iWARP, a server may send nothing before its client has. So a client sends a header alone,
     /// which the server waits for.
     pub(super) fn let_client_begin(&mut self, is_client: bool) {
         match is_client {
-            true => self.packets.send_word(Header { is_loan: false, credits: 0 }.encode()),
+            true => self.post_header(),
             false => self.packets.qp.withhold_sends(),
         }
     }
@@ -83,13 +86,40 @@ impl Link {
     /// Says whether the link needs tending, as it does not for a packet of small frames.
     #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion) -> bool {
-        let Some((buffer, len)) = self.packets.complete(completion) else { return true };
-        let credits = self.inbox.arrive(&mut self.packets, buffer, len);
-        if let Err(violation) = credits.and_then(|credits| self.outbox.take_credits(credits)) {
+        let Some(number) = self.packets.qp.arrival(completion) else {
+            return self.complete_request(completion);
+        };
+        let take = |packet: &[u8]| {
+            self.outbox.take_credits(Header::plain_credits(packet).ok_or(())?).map_err(drop)?;
+            Ok::<_, ()>(Keep::From { offset: HEADER, is_loan: false })
+        };
+        match self.packets.receives.arrive(number, completion.len as usize, take) {
+            Ok(()) => self.outbox.has_unposted() || self.outbox.has_loans(),
+            Err(()) => self.take_other_packet(number, completion.len as usize),
+        }
+    }
+
+    #[inline(never)]
+    fn complete_request(&mut self, completion: Completion) -> bool {
+        self.packets.complete(completion);
+        self.outbox.recycle(&self.packets);
+        self.needs_tending() || !self.operations.is_empty() || self.transfers.get(0).is_some()
+    }
+
+    #[inline(never)]
+    fn take_other_packet(&mut self, number: usize, len: usize) -> bool {
+        let header = self.inbox.arrive(&mut self.packets, number, len);
+        if let Err(violation) =
+            header.and_then(|header| self.outbox.take_header(&self.packets, header))
+        {
             self.packets.qp.fail(CloseReason::Protocol(violation));
         }
-        len == HEADER && self.packets.qp.allow_sends()
-            || self.inbox.has_loans()
+        len == HEADER && self.packets.qp.allow_sends() || self.needs_tending()
+    }
+
+    fn needs_tending(&self) -> bool {
+        self.inbox.has_loans()
+            || self.inbox.may_be_urgent()
             || self.outbox.has_unposted()
             || self.outbox.has_returns()
             || self.packets.qp.failure().is_some()
@@ -100,37 +130,48 @@ impl Link {
     fn begin_burst(&mut self) {
         self.in_burst = true;
         let is_posted = self.operations.is_empty()
-            && self.outbox.post_quickly(&mut self.packets, &mut self.inbox.owed);
+            && self.outbox.post_inline(&mut self.packets, &mut self.inbox.next);
         if !is_posted {
-            self.post(true);
+            self.post(Haste::Flush);
         }
     }
 
     /// Sends the open packet on its way, to make room for a frame that does not fit in it.
     #[inline(never)]
-    fn turn_to_next_packet(&mut self) {
-        self.outbox.seal(Cargo::Frames);
-        self.post(false);
+    fn claim_in_next_packet(&mut self, frame: Frame) -> Option<&mut [u8]> {
+        if !self.outbox.takes(frame) {
+            return None;
+        }
+        self.outbox.open_for(&self.packets, frame, self.in_burst);
+        self.post(Haste::WhenFull);
+        self.outbox.claim(frame)
     }
 
-    /// Posts what credit allows, with `all` the open packet too. Packets wait behind an operation
-    /// that is not wholly posted, so that they arrive after it.
-    #[inline(never)]
-    fn post(&mut self, all: bool) {
-        if self
-            .operations
-            .back_mut()
-            .is_none_or(|last| last.is_posted() || last.post(&mut self.packets, Reader::Operation))
-        {
-            self.outbox.post(&mut self.packets, &mut self.inbox.owed, all);
+    /// Packets wait behind an operation that is not wholly staged, so that they arrive after it.
+    fn stage(&mut self, haste: Haste) {
+        let last = self.operations.back_mut().filter(|last| !last.is_posted());
+        if last.is_none_or(|last| last.stage(&mut self.packets, Reader::Operation)) {
+            self.outbox.stage(&mut self.packets, &mut self.inbox.next, haste);
         }
     }
 
+    /// Posts what credit allows, in one chain.
     #[inline(never)]
-    fn return_credit(&mut self) {
-        if self.inbox.owed > 0 && self.packets.can_send() {
-            let header = Header { is_loan: false, credits: std::mem::take(&mut self.inbox.owed) };
-            self.packets.send_word(header.encode());
+    fn post(&mut self, haste: Haste) {
+        self.stage(haste);
+        self.packets.qp.submit();
+    }
+
+    fn post_header(&mut self) {
+        self.outbox.stage_alone(&mut self.packets, &mut self.inbox.next);
+        self.packets.qp.submit();
+    }
+
+    #[inline(never)]
+    fn post_what_is_due(&mut self) {
+        self.post(Haste::Flush);
+        if self.inbox.may_be_urgent() && self.inbox.is_urgent() {
+            self.post_header();
         }
     }
 
@@ -165,18 +206,16 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
-        if !frame.is_within(self.outbox.small_message) {
-            return None;
+        if self.outbox.takes(frame) && self.outbox.fits(frame) {
+            return self.outbox.claim(frame);
         }
-        if !self.outbox.fits(frame.content_len()) {
-            self.turn_to_next_packet();
-        }
-        self.outbox.claim(&mut self.packets, frame.content_len())
+        unlikely();
+        self.claim_in_next_packet(frame)
     }
 
     #[inline(always)]
     fn commit(&mut self, frame: Frame) {
-        self.outbox.commit(&mut self.packets, frame);
+        self.outbox.commit(frame);
         if !self.in_burst {
             self.begin_burst();
         }
@@ -186,32 +225,30 @@ impl transport::Link for Link {
     fn flush(&mut self) {
         self.in_burst = false;
         if self.outbox.has_unposted()
+            || self.inbox.may_be_urgent()
             || self.operations.back().is_some_and(|last| !last.is_posted())
         {
-            self.post(true);
-        }
-        if self.inbox.owes_urgently() {
-            self.return_credit();
+            self.post_what_is_due();
         }
     }
 
     #[inline]
     fn has_room(&mut self) -> bool {
-        self.outbox.has_room()
+        self.outbox.has_room(&self.packets)
     }
 
     fn put_close(&mut self) -> bool {
         let has_room = self.has_room();
         if has_room {
-            self.outbox.put_close(&mut self.packets);
-            self.post(true);
+            self.outbox.put_close(&self.packets);
+            self.post(Haste::Now);
         }
         has_room
     }
 
     #[inline]
     fn can_lend(&mut self) -> bool {
-        self.has_room()
+        self.outbox.can_lend(&self.packets)
     }
 
     #[inline]
@@ -225,16 +262,23 @@ impl transport::Link for Link {
         Box::new(self.outbox.loans())
     }
 
+    /// A deep window takes a message of a few KiB as it is, which spares the peer a READ.
     fn lend(&mut self, kind: u8, header: &[u8], body: SharedBuf, offset: usize) {
+        if self.outbox.would_copy(body.len()) {
+            self.inbox.next.flags |= Flags::WANTS_DEPTH;
+            if self.put(frame::MESSAGE | kind & frame::TAGGED, header, &body) {
+                return self.outbox.return_at_once(body);
+            }
+        }
         let KeyedAddress { address: place, key } = self.packets.card.pool.remote_at(offset);
         let loan = Loan { place, len: body.len(), key };
-        self.outbox.put_loan(&mut self.packets, (kind, header, &loan.encode()), body);
-        self.post(true);
+        self.outbox.put_loan(&self.packets, (kind, header, &loan.encode()), body);
+        self.post(Haste::Now);
     }
 
     #[inline(always)]
     fn has_frame(&self) -> bool {
-        self.inbox.has_frame()
+        self.packets.receives.has_unread()
     }
 
     #[inline(always)]
@@ -244,7 +288,7 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn consume(&mut self, frames: &Frames<'_>) {
-        self.inbox.consume(frames);
+        self.packets.receives.leave_unread(frames.unread());
     }
 
     #[inline(always)]
@@ -286,7 +330,7 @@ impl transport::Link for Link {
     fn start(&mut self, Operation { token, key, offset, action, notice }: Operation) {
         // Frames that were sent earlier go first, if they have credit.
         if self.outbox.has_unposted() {
-            self.post(true);
+            self.stage(Haste::Now);
         }
         let remote = KeyedAddress { address: key.address, key: key.rkey }.plus(offset);
         let mut operation = PostedOperation::new(action, remote, self.started);
@@ -294,10 +338,11 @@ impl transport::Link for Link {
             (token, self.local.now_ms.load(Ordering::Relaxed));
         self.operations.push_back(operation);
         self.started += 1;
-        self.post(false);
+        self.stage(Haste::WhenFull);
         if let Some(notice) = notice {
             self.put(frame::NOTIFY, &[], &notice.to_le_bytes());
         }
+        self.packets.qp.submit();
     }
 
     #[inline]
@@ -345,11 +390,11 @@ impl transport::Link for Link {
     }
 
     fn grant(&mut self, header: &[u8], grant: Grant, window: &Window) {
-        self.outbox.put_grant(&mut self.packets, header, grant);
+        self.outbox.put_grant(&self.packets, header, grant);
         let (card, granted, window) =
             (self.packets.card.clone(), self.granted.clone(), window.clone());
         let register = move || card.register(&window, &granted, grant.key.slot);
-        self.delegate(register, |link, start| link.outbox.complete_grant(&mut link.packets, start));
+        self.delegate(register, |link, start| link.outbox.complete_grant(start));
     }
 
     #[inline]
@@ -363,7 +408,11 @@ impl transport::Link for Link {
 
     #[inline]
     fn is_waiting(&self) -> bool {
-        self.inbox.has_loans()
+        self.inbox.has_loans() || self.outbox.has_returns()
+    }
+
+    fn has_unreported_work(&self) -> bool {
+        self.outbox.has_returns()
     }
 
     fn needs_ticks(&self) -> bool {
@@ -383,8 +432,16 @@ impl transport::Link for Link {
         if let Err(reason) = self.packets.card.queue.check() {
             self.packets.qp.fail(reason);
         }
-        // Lets the peer tell a quiet receiver from a stalled one.
-        self.return_credit();
+        self.inbox.review_window(&mut self.packets, now);
+        // Credit lets the peer tell a quiet receiver from a stalled one.
+        let finished = self.packets.receives.finished();
+        self.inbox.post_receives(&mut self.packets, finished);
+        // A packet that waits to be filled would keep a shared buffer for as long as the peer is frozen.
+        self.post(Haste::Now);
+        if self.inbox.next.credits > 0 || self.inbox.is_urgent() {
+            self.post_header();
+        }
+        self.outbox.release_unused(&self.packets);
         // No completion reports a post that failed.
         self.check()
     }
@@ -410,6 +467,6 @@ impl transport::Link for Link {
         meters.lent_bytes.set(self.outbox.lent_bytes() as u64);
         meters.credits.set(self.outbox.credits_left() as u64);
         meters.packets_out.set(self.outbox.packets() as u64);
-        meters.packets_in.set(self.inbox.packets() as u64);
+        meters.packets_in.set(self.packets.receives.waiting() as u64);
     }
 }

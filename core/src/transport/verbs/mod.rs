@@ -5,10 +5,12 @@
 
 mod acceptor;
 mod bare;
+mod buffers;
 mod card;
 mod channel;
 mod cm;
 mod completions;
+mod credit;
 mod device;
 mod fork;
 mod heartbeat;
@@ -24,8 +26,11 @@ mod poller;
 mod port;
 mod presence;
 mod queue_pair;
+mod receives;
+mod request;
 pub(crate) mod rsockets;
 mod setup;
+mod sizes;
 mod sys;
 mod transfers;
 

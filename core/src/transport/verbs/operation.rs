@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use super::landing::{Reader, Sink};
 use super::packet_queue::{CHUNK, PacketQueue};
-use super::queue_pair::{KeyedAddress, Verb};
+use super::request::{KeyedAddress, Verb};
 use crate::Outcome;
 use crate::transport::Action;
 
@@ -50,8 +50,8 @@ impl PostedOperation {
         self.last_request.is_some()
     }
 
-    /// Posts as much as the send queue has room for, and says whether that was all.
-    pub(super) fn post(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
+    /// Stages as much as the send queue has room for, and says whether that was all.
+    pub(super) fn stage(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
         let (address, len) = self.buffer;
         let pooled = KeyedAddress { address, ..packets.card.pool.local_at(0) };
         while !self.is_posted() && packets.can_operate() {
@@ -76,13 +76,13 @@ impl PostedOperation {
             // by the invariant nothing else gets at them while the request is outstanding.
             unsafe {
                 match verb {
-                    Verb::Read(at) => packets.read(
+                    Verb::Read(at) => packets.stage_read(
                         (reader, at),
                         (near, || Sink::Buffer(near.address)),
                         chunk,
                         true,
                     ),
-                    _ => packets.qp.post(verb, local, chunk, true),
+                    _ => packets.qp.stage(verb, local, chunk, true),
                 }
             }
             self.posted_bytes += chunk;

@@ -1,26 +1,30 @@
-//! Packets on their way out, and the credit that lets them go.
+//! Packets on their way out.
 //!
-//! Send buffers are used in turn. One is open, and collects frames for as long as it cannot or need
-//! not be posted. A buffer, and the loan that it announces, is free when its credit comes back.
+//! One is open, and collects frames for as long as it cannot or need not be posted. A buffer is free
+//! once the peer's card has its packet, so a frozen peer holds none for long. A loan is back when
+//! its packet's credit is.
 
 use std::collections::VecDeque;
+use std::mem;
 
-use super::packet::{self, HEADER, Header};
+use super::buffers::Buffer;
+use super::credit::Credit;
+use super::packet::{self, DEEP_BUFFER, DEEP_RECEIVES, Flags, HEADER, Header};
 use super::packet_queue::PacketQueue;
-use super::queue_pair::KeyedAddress;
+use super::request::KeyedAddress;
 use crate::SharedBuf;
+use crate::transport::Terms;
 use crate::wire::Violation;
-use crate::wire::frame::{self, Frame, Grant, WORD};
+use crate::wire::frame::{self, Frame, Grant, MAX_HEADER, WORD};
 
 /// A packet that is closed to further frames, and has yet to be posted.
 struct Sealed {
-    /// Where it is among the send buffers' bytes.
-    start: usize,
+    buffer: Buffer,
     len: usize,
     cargo: Cargo,
 }
 
-pub(super) enum Cargo {
+enum Cargo {
     Frames,
     Loan,
     /// A grant that waits for its registration, and where its body is.
@@ -28,142 +32,229 @@ pub(super) enum Cargo {
     Last,
 }
 
+/// A buffer that the card may be reading, until its request completes or its packet is acknowledged.
+struct Posted {
+    buffer: Buffer,
+    request: u64,
+    packet: u64,
+}
+
+/// When the open packet is posted.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Haste {
+    WhenFull,
+    /// Now, unless the peer is far enough behind for it to fill up meanwhile.
+    Flush,
+    Now,
+}
+
 #[derive(Default)]
 pub(super) struct Outbox {
-    pub(super) small_message: usize,
-    /// Where the open packet starts, and where its next frame goes.
-    start: usize,
+    /// It has no bytes while there is no buffer for it.
+    open: Buffer,
+    /// Where its next frame goes.
     cursor: usize,
-    capacity: usize,
-    area: usize,
-    /// Packets that are sealed or posted. There is a buffer for the open one up to `credits`.
-    closed: usize,
-    credits: usize,
+    /// The longest body that the peer's window takes.
+    longest: usize,
+    credit: Credit,
     /// Oldest first. All that is posted is older still.
     sealed: VecDeque<Sealed>,
-    acknowledged: u64,
+    posted: VecDeque<Posted>,
+    spare: Vec<Buffer>,
     /// Each loan, and how many packets must be acknowledged for it to be back.
     loans: VecDeque<(u64, SharedBuf)>,
+    most_loans: usize,
     lent_bytes: usize,
     /// The request that carried the closing frame.
     last_request: Option<u64>,
+    terms: Terms,
 }
 
 impl Outbox {
-    pub(super) fn new(credits: usize, small_message: usize) -> Self {
-        let (capacity, buffers) = (packet::buffer_len(small_message), credits + 1);
-        Self {
-            small_message,
+    pub(super) fn new(packets: &PacketQueue, credit: Credit, credits: usize, terms: Terms) -> Self {
+        let mut spare = Vec::with_capacity(packets.sizes.send_buffers() + 1);
+        spare.extend(std::iter::from_fn(|| packets.own_buffers.take()));
+        let most_packets = if credit.adapts() { DEEP_RECEIVES } else { credits + 1 };
+        let mut outbox = Self {
             cursor: HEADER,
-            capacity,
-            area: capacity * buffers,
-            credits,
-            sealed: VecDeque::with_capacity(buffers),
-            loans: VecDeque::with_capacity(buffers),
+            credit,
+            sealed: VecDeque::with_capacity(most_packets),
+            posted: VecDeque::with_capacity(most_packets),
+            spare,
+            loans: VecDeque::with_capacity(credits + 1),
+            most_loans: credits + 1,
+            terms,
             ..Self::default()
-        }
+        };
+        outbox.fit_to_window();
+        outbox
+    }
+
+    fn fit_to_window(&mut self) {
+        let Terms { small_message, max_copied, can_lend, .. } = self.terms;
+        // A message that could not be lent must not pass only while the window is deep.
+        self.longest = if self.credit.is_deep() && can_lend { max_copied } else { small_message };
+    }
+
+    /// The length of the peer's own buffers.
+    fn short_len(&self) -> usize {
+        packet::buffer_len(self.terms.small_message)
     }
 
     #[inline(always)]
     fn is_open_empty(&self) -> bool {
-        self.cursor == self.start + HEADER
-    }
-
-    fn posted(&self) -> usize {
-        self.closed - self.sealed.len()
+        self.cursor == HEADER
     }
 
     /// Those that the peer has yet to finish with.
     pub(super) fn packets(&self) -> usize {
-        self.closed + usize::from(!self.is_open_empty())
-    }
-
-    /// Whether an empty buffer can be had.
-    pub(super) fn has_room(&self) -> bool {
-        self.packets() <= self.credits
+        self.credit.unacknowledged() + self.sealed.len() + usize::from(!self.is_open_empty())
     }
 
     pub(super) fn credits_left(&self) -> usize {
-        self.credits - self.posted()
+        self.credit.left()
     }
 
     /// A packet counts as full.
     pub(super) fn untaken_bytes(&self) -> usize {
-        self.packets() * self.capacity + self.lent_bytes
+        let capacity = if self.credit.is_deep() { DEEP_BUFFER } else { self.short_len() };
+        self.packets() * capacity + self.lent_bytes
     }
 
     pub(super) fn lent_bytes(&self) -> usize {
         self.lent_bytes
     }
 
-    /// Whether a frame with this content fits in what is left of the open packet.
-    #[inline(always)]
-    pub(super) fn fits(&self, content_len: usize) -> bool {
-        self.cursor + WORD + content_len <= self.start + self.capacity
+    /// Whether an empty packet can be had. If so, it has a buffer ready.
+    pub(super) fn has_room(&mut self, packets: &PacketQueue) -> bool {
+        if self.packets() >= self.credit.most_packets() {
+            return false;
+        }
+        self.recycle(packets);
+        if self.spare.is_empty() && (self.open.is_empty() || !self.is_open_empty()) {
+            self.spare.extend(packets.card.send_buffer());
+            return !self.spare.is_empty();
+        }
+        true
     }
 
-    /// Room for content that [fits](Self::fits), if the open packet has a buffer.
-    #[inline(always)]
-    pub(super) fn claim<'a>(
-        &self,
-        packets: &'a mut PacketQueue,
-        content_len: usize,
-    ) -> Option<&'a mut [u8]> {
-        let content = self.cursor + WORD..self.cursor + WORD + content_len;
-        packets.send_area().get_mut(content).filter(|_| self.closed <= self.credits)
+    pub(super) fn can_lend(&mut self, packets: &PacketQueue) -> bool {
+        self.loans.len() < self.most_loans && self.has_room(packets)
+    }
+
+    /// Whether a message of this length would not be lent in a deep window.
+    pub(super) fn would_copy(&self, len: usize) -> bool {
+        len <= self.terms.max_copied
     }
 
     #[inline(always)]
-    pub(super) fn commit(&mut self, packets: &mut PacketQueue, frame: Frame) {
+    pub(super) fn takes(&self, frame: Frame) -> bool {
+        frame.header_len <= MAX_HEADER && frame.body_len <= self.longest
+    }
+
+    /// Whether a frame that it [takes](Self::takes) fits in what is left of the open packet.
+    #[inline(always)]
+    pub(super) fn fits(&self, frame: Frame) -> bool {
+        self.cursor + WORD + frame.content_len() <= self.open.len()
+    }
+
+    /// Seals the open packet and opens one for this frame, if there is room. More frames are likely
+    /// to follow `in_burst`.
+    pub(super) fn open_for(&mut self, packets: &PacketQueue, frame: Frame, in_burst: bool) {
+        self.seal(Cargo::Frames);
+        if !self.has_room(packets) {
+            return;
+        }
+        let wants_long =
+            in_burst || !self.credit.admits_partial() || frame.body_len > self.terms.small_message;
+        let long = (self.credit.is_deep() && wants_long).then(|| packets.card.send_buffer());
+        if let Some(buffer) = long.flatten().or_else(|| self.spare.pop()) {
+            let unused = mem::replace(&mut self.open, buffer);
+            self.put_by(packets, unused);
+        }
+        self.open.limit_to(if self.credit.is_deep() { DEEP_BUFFER } else { self.short_len() });
+    }
+
+    /// Room for the content of a frame that [fits](Self::fits).
+    #[inline(always)]
+    pub(super) fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
+        self.open.get_mut(self.cursor + WORD..self.cursor + WORD + frame.content_len())
+    }
+
+    #[inline(always)]
+    pub(super) fn commit(&mut self, frame: Frame) {
         let at = self.cursor;
-        self.cursor += packet::span(frame.content_len());
-        packets.send_area()[at..at + WORD].copy_from_slice(&frame.encode().to_le_bytes());
+        self.open[at..at + WORD].copy_from_slice(&frame.encode().to_le_bytes());
+        self.cursor = at + packet::span(frame.content_len());
     }
 
-    /// Opens the next packet, and gives the start and length of the one that was open.
-    #[inline(always)]
-    fn turn_over(&mut self) -> (usize, usize) {
-        let (start, len, next) = (self.start, self.cursor - self.start, self.start + self.capacity);
-        self.start = if next < self.area { next } else { 0 };
-        self.cursor = self.start + HEADER;
-        self.closed += 1;
-        (start, len)
-    }
-
-    pub(super) fn seal(&mut self, cargo: Cargo) {
+    fn seal(&mut self, cargo: Cargo) {
         if !self.is_open_empty() {
-            let (start, len) = self.turn_over();
-            self.sealed.push_back(Sealed { start, len, cargo });
+            let (buffer, len) = (mem::take(&mut self.open), mem::replace(&mut self.cursor, HEADER));
+            self.sealed.push_back(Sealed { buffer, len, cargo });
+        }
+    }
+
+    /// Keeps a buffer that is the connection's own, and gives a shared one back.
+    fn put_by(&mut self, packets: &PacketQueue, buffer: Buffer) {
+        if buffer.is_from(&packets.own_buffers) {
+            self.spare.push(buffer);
+        }
+    }
+
+    /// Takes back the buffers that the card has finished with.
+    #[inline]
+    pub(super) fn recycle(&mut self, packets: &PacketQueue) {
+        while let Some(&Posted { request, packet, .. }) = self.posted.front()
+            && (packet <= self.credit.acknowledged() || packets.qp.has_completed(request))
+            && let Some(Posted { buffer, .. }) = self.posted.pop_front()
+        {
+            self.put_by(packets, buffer);
+        }
+    }
+
+    /// Gives back the shared buffers that hold no packet.
+    pub(super) fn release_unused(&mut self, packets: &PacketQueue) {
+        self.recycle(packets);
+        self.spare.retain(|buffer| buffer.is_from(&packets.own_buffers));
+        if self.is_open_empty() && !self.open.is_from(&packets.own_buffers) {
+            self.open = Buffer::default();
         }
     }
 
     /// Puts a frame in a packet of its own. Needs [`has_room`](Self::has_room).
     fn put_alone(
         &mut self,
-        packets: &mut PacketQueue,
+        packets: &PacketQueue,
         (kind, header, body): (u8, &[u8], &[u8]),
         cargo: Cargo,
     ) {
-        self.seal(Cargo::Frames);
         let frame = Frame::new(kind, header.len(), body.len());
-        frame.fill(self.claim(packets, frame.content_len()).expect("there is room"), header, body);
-        self.commit(packets, frame);
+        self.open_for(packets, frame, false);
+        frame.fill(self.claim(frame).expect("there is room"), header, body);
+        self.commit(frame);
         self.seal(cargo);
     }
 
     pub(super) fn put_loan(
         &mut self,
-        packets: &mut PacketQueue,
+        packets: &PacketQueue,
         frame: (u8, &[u8], &[u8]),
         buf: SharedBuf,
     ) {
         self.put_alone(packets, frame, Cargo::Loan);
         self.lent_bytes += buf.len();
-        self.loans.push_back((self.acknowledged + self.closed as u64, buf));
+        self.loans.push_back((self.credit.posted() + self.sealed.len() as u64, buf));
+    }
+
+    /// Counts a buffer that was copied after all as a loan that is back.
+    pub(super) fn return_at_once(&mut self, buf: SharedBuf) {
+        self.lent_bytes += buf.len();
+        self.loans.push_front((0, buf));
     }
 
     /// The packet, and all behind it, wait for [`complete_grant`](Self::complete_grant).
-    pub(super) fn put_grant(&mut self, packets: &mut PacketQueue, header: &[u8], grant: Grant) {
+    pub(super) fn put_grant(&mut self, packets: &PacketQueue, header: &[u8], grant: Grant) {
         let body_at = HEADER + WORD + Frame::new(frame::GRANT, header.len(), 0).body_offset();
         self.put_alone(
             packets,
@@ -172,75 +263,142 @@ impl Outbox {
         );
     }
 
-    pub(super) fn put_close(&mut self, packets: &mut PacketQueue) {
+    pub(super) fn put_close(&mut self, packets: &PacketQueue) {
         self.put_alone(packets, (frame::CLOSE, &[], &[]), Cargo::Last);
     }
 
     /// Fills in the oldest waiting grant.
-    pub(super) fn complete_grant(&mut self, packets: &mut PacketQueue, start: KeyedAddress) {
+    pub(super) fn complete_grant(&mut self, start: KeyedAddress) {
         for sealed in &mut self.sealed {
             if let Cargo::Grant(mut grant, body_at) = sealed.cargo {
                 (grant.key.address, grant.key.rkey) = (start.address, start.key);
                 let body = grant.encode();
-                packets.send_area()[sealed.start + body_at..][..body.len()].copy_from_slice(&body);
+                sealed.buffer[body_at..][..body.len()].copy_from_slice(&body);
                 return sealed.cargo = Cargo::Frames;
             }
         }
     }
 
-    /// Whether some frames have not been posted yet.
+    #[inline(always)]
+    fn has_backlog(&self) -> bool {
+        !self.sealed.is_empty() || self.credit.must_fill()
+    }
+
+    /// Whether anything has not been posted yet.
     #[inline(always)]
     pub(super) fn has_unposted(&self) -> bool {
-        !self.sealed.is_empty() || !self.is_open_empty()
+        !self.is_open_empty() || self.has_backlog()
     }
 
-    /// Posts the open packet, which has frames, unless something is in its way. It returns `owed`.
+    /// Posts the open packet, which has frames, if it can go inline and nothing is in its way. Its
+    /// buffer then stays open.
     #[inline(always)]
-    pub(super) fn post_quickly(&mut self, packets: &mut PacketQueue, owed: &mut u8) -> bool {
-        let is_clear = self.sealed.is_empty() && self.closed < self.credits && packets.can_send();
-        if is_clear {
-            let (start, len) = self.turn_over();
-            let header = Header { is_loan: false, credits: std::mem::take(owed) };
-            packets.send(start, len, header.encode(), false);
+    pub(super) fn post_inline(&mut self, packets: &mut PacketQueue, next: &mut Header) -> bool {
+        let Some(packet @ [_, _, _, _, _, _, _, _, ..]) = self.open.get_mut(..self.cursor) else {
+            return false;
+        };
+        let is_clear =
+            self.sealed.is_empty() && !self.credit.must_fill() && self.credit.admits_partial();
+        if !is_clear || !packets.qp.can_send_inline(packet.len()) {
+            return false;
         }
-        is_clear
+        packet[..HEADER].copy_from_slice(&mem::take(next).encode());
+        self.credit.spend_plainly();
+        self.cursor = HEADER;
+        packets.qp.send_inline(packet);
+        true
     }
 
-    /// Posts what credit allows, with `all` the open packet too. The first returns `owed`.
-    pub(super) fn post(&mut self, packets: &mut PacketQueue, owed: &mut u8, all: bool) {
-        while self.posted() < self.credits && packets.can_send() {
-            if all && self.sealed.is_empty() {
+    /// Stages what credit allows. The first packet gets `next` as its header.
+    pub(super) fn stage(&mut self, packets: &mut PacketQueue, next: &mut Header, haste: Haste) {
+        while packets.can_send() {
+            let is_due = match haste {
+                Haste::WhenFull => false,
+                Haste::Flush => self.credit.admits_partial(),
+                Haste::Now => self.credit.left() > 0,
+            };
+            if is_due && self.sealed.is_empty() {
                 self.seal(Cargo::Frames);
             }
-            let (start, len, is_loan, is_last) = match self.sealed.front() {
-                None | Some(Sealed { cargo: Cargo::Grant(..), .. }) => break,
-                Some(Sealed { start, len, cargo }) => {
-                    (*start, *len, matches!(cargo, Cargo::Loan), matches!(cargo, Cargo::Last))
+            match self.sealed.front() {
+                Some(Sealed { cargo: Cargo::Grant(..), .. }) => return,
+                Some(oldest) if self.credit.admits(oldest.len > self.short_len()) => {
+                    self.stage_oldest(packets, next)
                 }
-            };
-            self.sealed.pop_front();
-            let header = Header { is_loan, credits: std::mem::take(owed) };
-            packets.send(start, len, header.encode(), is_last);
-            if is_last {
-                self.last_request = Some(packets.qp.latest());
+                _ if self.credit.must_fill() => self.stage_header(packets, next),
+                _ => break,
             }
+        }
+        if self.credit.adapts() && self.has_unposted() && !self.credit.admits_partial() {
+            next.flags |= Flags::WANTS_DEPTH;
+        }
+    }
+
+    fn stage_oldest(&mut self, packets: &mut PacketQueue, next: &mut Header) {
+        let Some(Sealed { mut buffer, len, cargo }) = self.sealed.pop_front() else { return };
+        let mut header = mem::take(next);
+        header.flags.set(Flags::LOAN, matches!(cargo, Cargo::Loan));
+        if len > self.short_len() {
+            header.flags |= Flags::WANTS_DEPTH;
+        }
+        buffer[..HEADER].copy_from_slice(&header.encode());
+        self.recycle(packets);
+        // Its credit may be long in coming, and somebody may need the buffer before then.
+        let is_needed = self.spare.is_empty() || !buffer.is_from(&packets.own_buffers);
+        let is_last = matches!(cargo, Cargo::Last);
+        packets.stage_send(&buffer, len, is_needed || is_last);
+        self.credit.spend();
+        let (request, packet) = (packets.qp.latest(), self.credit.posted());
+        self.posted.push_back(Posted { buffer, request, packet });
+        if is_last {
+            self.last_request = Some(request);
+        }
+    }
+
+    fn stage_header(&mut self, packets: &mut PacketQueue, next: &mut Header) {
+        let mut header = mem::take(next);
+        header.flags |= self.credit.spend_alone();
+        packets.stage_word(header.encode());
+    }
+
+    /// Stages `next` by itself, if that is possible now.
+    pub(super) fn stage_alone(&mut self, packets: &mut PacketQueue, next: &mut Header) {
+        if packets.can_send() && self.credit.admits_alone(*next) {
+            self.stage_header(packets, next);
         }
     }
 
     #[inline(always)]
-    pub(super) fn take_credits(&mut self, credits: usize) -> Result<(), Violation> {
-        if credits > self.posted() {
-            return Err("the peer returned credit that it never had");
+    pub(super) fn take_credits(&mut self, credits: u8) -> Result<(), Violation> {
+        self.credit.take_credits(credits)
+    }
+
+    /// Takes all that a header of the peer's says about its receives.
+    pub(super) fn take_header(
+        &mut self,
+        packets: &PacketQueue,
+        header: Header,
+    ) -> Result<(), Violation> {
+        self.take_credits(header.credits)?;
+        if self.credit.take_rest(header)? {
+            // What is open was sized for the former window.
+            self.seal(Cargo::Frames);
+            let unused = mem::take(&mut self.open);
+            self.put_by(packets, unused);
+            self.fit_to_window();
         }
-        self.closed -= credits;
-        self.acknowledged += credits as u64;
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn has_loans(&self) -> bool {
+        !self.loans.is_empty()
     }
 
     /// Whether the peer has finished with a loan.
     #[inline(always)]
     pub(super) fn has_returns(&self) -> bool {
-        self.loans.front().is_some_and(|(due, _)| *due <= self.acknowledged)
+        self.loans.front().is_some_and(|(due, _)| *due <= self.credit.acknowledged())
     }
 
     #[inline]
@@ -261,6 +419,6 @@ impl Outbox {
     }
 
     pub(super) fn backlog(&self) -> Option<u64> {
-        (self.posted() > 0).then_some(self.acknowledged)
+        (self.credit.unacknowledged() > 0).then_some(self.credit.acknowledged())
     }
 }

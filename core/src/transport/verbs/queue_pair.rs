@@ -14,13 +14,15 @@
 //! The nonce tells this queue pair from earlier ones with the same index.
 #![allow(unsafe_code)]
 
+use std::mem::MaybeUninit;
 use std::sync::{Arc, Once};
 use std::{mem, ptr};
 
 use super::cm::{CmId, REMOVED};
 use super::completions::{Completion, CompletionQueue};
 use super::device::{Domain, pinning_error};
-use super::sys::{self, ibv_send_flags as flags, ibv_wr_opcode as opcode, status};
+use super::request::{KeyedAddress, Request, Verb};
+use super::sys::{self, ibv_send_flags as flags, status};
 use crate::base::next_serial;
 use crate::transport::Errand;
 use crate::{CloseReason, ConnId, Error, Result};
@@ -28,9 +30,15 @@ use crate::{CloseReason, ConnId, Error, Result};
 /// One request in this many asks for a completion. Fewer would save a little of the card's work,
 /// and need as many more slots in every send queue.
 pub(super) const SIGNAL_EVERY: usize = 16;
-/// Tried in turn, since no attribute says what a card takes. Every queue slot is as long, so the
-/// first is just a 64-byte message with its headers. Cards round it up.
-const INLINE_SIZES: [u32; 3] = [80, 48, 0];
+/// Tried in turn after the wish, since no attribute says what a card takes.
+const SMALLER_INLINE: [u32; 4] = [124, 80, 48, 0];
+/// The requests that are posted together at first, and once there is one-sided work.
+const SHORT_CHAIN: usize = 4;
+const LONG_CHAIN: usize = 32;
+const RECEIVE_CHAIN: usize = 8;
+/// siw hands TCP the very pages of an unsignalled request of this length, and may count it as
+/// complete while TCP still has them.
+const SIW_SHARES_PAGES: usize = 4096;
 
 const RECEIVE: u64 = 1 << 24;
 const NUMBER: u64 = RECEIVE - 1;
@@ -49,76 +57,13 @@ impl Completion {
     }
 }
 
-/// Registered memory, here or at the peer, as a card names it.
-#[derive(Clone, Copy, Default)]
-pub(super) struct KeyedAddress {
-    pub(super) address: u64,
-    pub(super) key: u32,
-}
-
-impl KeyedAddress {
-    /// A peer's address may be anything, so this wraps.
-    #[inline(always)]
-    pub(super) fn plus(self, offset: usize) -> Self {
-        Self { address: self.address.wrapping_add(offset as u64), ..self }
-    }
-
-    #[inline(always)]
-    fn entry(self, len: usize) -> sys::ibv_sge {
-        sys::ibv_sge { addr: self.address, length: len as u32, lkey: self.key }
-    }
-}
-
+/// What a queue pair is asked to hold.
 #[derive(Clone, Copy)]
-pub(super) enum Verb {
-    Send,
-    Read(KeyedAddress),
-    Write(KeyedAddress),
-    /// The peer's next receive gets the word.
-    WriteWithWord(KeyedAddress, u32),
-    CompareSwap {
-        at: KeyedAddress,
-        expected: u64,
-        new: u64,
-    },
-    FetchAdd(KeyedAddress, u64),
-}
-
-impl Verb {
-    #[inline(always)]
-    fn request(self) -> sys::ibv_send_wr {
-        // SAFETY: zero is valid for a C struct of integers and pointers.
-        let mut request: sys::ibv_send_wr = unsafe { mem::zeroed() };
-        let rdma = |at: KeyedAddress| sys::rdma_t { remote_addr: at.address, rkey: at.key };
-        let atomic = |at: KeyedAddress, compare_add, swap| sys::atomic_t {
-            remote_addr: at.address,
-            rkey: at.key,
-            compare_add,
-            swap,
-        };
-        match self {
-            Self::Send => request.opcode = opcode::IBV_WR_SEND,
-            Self::Read(at) => {
-                (request.opcode, request.wr.rdma) = (opcode::IBV_WR_RDMA_READ, rdma(at))
-            }
-            Self::Write(at) => {
-                (request.opcode, request.wr.rdma) = (opcode::IBV_WR_RDMA_WRITE, rdma(at))
-            }
-            Self::WriteWithWord(at, word) => {
-                (request.opcode, request.wr.rdma) = (opcode::IBV_WR_RDMA_WRITE_WITH_IMM, rdma(at));
-                request.imm_data_invalidated_rkey_union.imm_data = word.to_be();
-            }
-            Self::CompareSwap { at, expected, new } => {
-                request.opcode = opcode::IBV_WR_ATOMIC_CMP_AND_SWP;
-                request.wr.atomic = atomic(at, expected, new);
-            }
-            Self::FetchAdd(at, add) => {
-                request.opcode = opcode::IBV_WR_ATOMIC_FETCH_AND_ADD;
-                request.wr.atomic = atomic(at, add, 0);
-            }
-        }
-        request
-    }
+pub(super) struct Room {
+    pub(super) sends: usize,
+    pub(super) receives: usize,
+    /// The most bytes to put in a request itself. A device may take fewer.
+    pub(super) inline: u32,
 }
 
 pub(crate) struct QueuePair {
@@ -133,6 +78,12 @@ pub(crate) struct QueuePair {
     depth: usize,
     withheld: usize,
     max_inline: usize,
+    /// Data of this length or more is always signalled.
+    signalled_len: usize,
+    /// The first `staged` count as posted, and wait for [`submit`](Self::submit).
+    chain: Vec<Request>,
+    staged: usize,
+    inline_send: Request,
     failure: Option<CloseReason>,
     id: Arc<CmId>,
     /// Run by the drop, or before it by an errand.
@@ -143,12 +94,12 @@ pub(crate) struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// Gives the id a queue pair with room for so many sends and receives. The caller keeps the
-    /// domain and the queue, which are on the id's device, until it has dropped the result.
+    /// Gives the id a queue pair. The caller keeps the domain and the queue,
+    /// which are on the id's device, until it has dropped the result.
     pub(super) fn new(
         id: &Arc<CmId>,
         (domain, queue): (&Domain, &CompletionQueue),
-        (sends, receives): (usize, usize),
+        Room { sends, receives, inline }: Room,
         index: usize,
     ) -> Result<Self> {
         id.use_own_context().map_err(|cause| Error::os("open the RDMA device", cause))?;
@@ -167,8 +118,8 @@ impl QueuePair {
             status(sys::rdma_create_qp(id.as_ptr(), domain.as_ptr(), &raw mut attributes))
                 .map(|()| ((*id.as_ptr()).qp, attributes.cap.max_inline_data as usize))
         };
-        let [most, less, none] = INLINE_SIZES;
-        let created = attempt(most).or_else(|_| attempt(less)).or_else(|_| attempt(none));
+        let smaller = SMALLER_INLINE.into_iter().filter(|less| *less < inline);
+        let created = smaller.fold(attempt(inline), |made, less| made.or_else(|_| attempt(less)));
         let (qp, max_inline) =
             created.map_err(|cause| pinning_error("create a queue pair", sends * 256, cause))?;
         let nonce = next_serial() << NONCE_SHIFT & ((1 << INDEX_SHIFT) - 1);
@@ -181,10 +132,18 @@ impl QueuePair {
             depth: sends,
             withheld: 0,
             max_inline,
+            signalled_len: if domain.is_iwarp { SIW_SHARES_PAGES } else { usize::MAX },
+            chain: std::iter::repeat_with(Request::new).take(SHORT_CHAIN).collect(),
+            staged: 0,
+            inline_send: Request::new(),
             failure: None,
             id: id.clone(),
             destruction: Arc::new(Once::new()),
         })
+    }
+
+    pub(super) fn allow_long_chains(&mut self) {
+        self.chain.resize_with(LONG_CHAIN, Request::new);
     }
 
     /// The requests that can be posted now. A failed queue pair takes none.
@@ -212,7 +171,7 @@ impl QueuePair {
 
     /// Has it ignore all further completions.
     pub(super) fn disown_requests(&mut self) {
-        self.owner = u64::MAX;
+        self.owner = u64::MAX << NONCE_SHIFT;
     }
 
     /// What its completions give as their [`owner`](Completion::owner).
@@ -236,37 +195,114 @@ impl QueuePair {
         self.retired >= request
     }
 
-    /// Does nothing after a failure.
+    /// Posts receives in chains. Each has a number, a place and a length. After a failure it posts none.
     ///
     /// # Safety
     ///
-    /// `into` must be `len` registered bytes that tolerate being written until the receive has
-    /// completed or the queue pair is destroyed.
+    /// Each must be registered bytes that tolerate being written until the receive has completed or
+    /// the queue pair is destroyed.
     #[inline(always)]
-    pub(super) unsafe fn post_receive(&mut self, number: usize, into: KeyedAddress, len: usize) {
-        if self.failure.is_some() {
-            return;
-        }
-        let (mut entry, wr_id) = (into.entry(len), self.owner | RECEIVE | number as u64);
-        let mut request = sys::ibv_recv_wr {
-            wr_id,
-            next: ptr::null_mut(),
-            sg_list: &raw mut entry,
-            num_sge: (len > 0).into(),
-        };
-        // SAFETY: the queue pair is valid, and the caller vouches for the bytes.
-        let code = unsafe { sys::ibv_post_recv(self.qp, &raw mut request, &mut ptr::null_mut()) };
-        if code != 0 {
-            self.fail_post(code);
+    pub(super) unsafe fn post_receives(
+        &mut self,
+        mut receives: impl ExactSizeIterator<Item = (usize, KeyedAddress, usize)>,
+    ) {
+        while receives.len() > 0 && self.failure.is_none() {
+            let mut chain = [const { MaybeUninit::uninit() }; RECEIVE_CHAIN];
+            let mut first = ptr::null_mut();
+            // The last is posted first, which no caller minds.
+            for (place, (number, into, len)) in chain.iter_mut().zip(&mut receives) {
+                let (wr_id, num_sge) = (self.owner | RECEIVE | number as u64, (len > 0).into());
+                let request =
+                    sys::ibv_recv_wr { wr_id, next: first, sg_list: ptr::null_mut(), num_sge };
+                let (request, entry) = place.write((request, into.entry(len)));
+                request.sg_list = entry;
+                first = request;
+            }
+            // SAFETY: the queue pair is valid, and the caller vouches for the bytes.
+            let code = unsafe { sys::ibv_post_recv(self.qp, first, &mut ptr::null_mut()) };
+            if code != 0 {
+                self.fail_post(code);
+            }
         }
     }
 
-    /// Needs a [free slot](Self::free_slots).
+    /// Takes a free slot, and gives its request's id and the flag that signals it if that is due.
+    #[inline(always)]
+    fn take_slot(&mut self, signal: bool) -> (u64, u32) {
+        assert!(self.free_slots() > 0, "the send queue would overflow");
+        self.posted += 1;
+        let is_signalled = signal || self.posted - self.last_signalled >= SIGNAL_EVERY as u64;
+        if is_signalled {
+            self.last_signalled = self.posted;
+        }
+        (
+            self.owner | self.posted & NUMBER,
+            if is_signalled { flags::IBV_SEND_SIGNALED.0 } else { 0 },
+        )
+    }
+
+    /// Adds a request to the chain that the next [`submit`](Self::submit) posts. Needs a
+    /// [free slot](Self::free_slots).
     ///
     /// # Safety
     ///
     /// `local` must be `len` registered bytes that nothing else touches, or if the verb only reads
     /// them changes, until the request has completed or the queue pair is destroyed.
+    #[inline(always)]
+    pub(super) unsafe fn stage(
+        &mut self,
+        verb: Verb,
+        local: KeyedAddress,
+        len: usize,
+        signal: bool,
+    ) {
+        let (id, mut send_flags) =
+            self.take_slot(signal || verb.carries_data() && len >= self.signalled_len);
+        if verb.carries_data() && (1..=self.max_inline).contains(&len) {
+            send_flags |= flags::IBV_SEND_INLINE.0;
+        }
+        if self.staged == self.chain.len() {
+            self.submit_staged();
+        }
+        let request = &mut self.chain[self.staged];
+        request.set_verb(verb);
+        (request.raw.wr_id, request.raw.send_flags, request.entry) =
+            (id, send_flags, local.entry(len));
+        self.staged += 1;
+    }
+
+    /// Has the request that was staged last report its completion, unless it has been submitted.
+    pub(super) fn signal_staged(&mut self) {
+        if let Some(last) = self.chain[..self.staged].last_mut() {
+            last.raw.send_flags |= flags::IBV_SEND_SIGNALED.0;
+            self.last_signalled = self.posted;
+        }
+    }
+
+    /// Posts the staged requests, with one call and one doorbell.
+    #[inline(always)]
+    pub(super) fn submit(&mut self) {
+        if self.staged > 0 {
+            self.submit_staged();
+        }
+    }
+
+    fn submit_staged(&mut self) {
+        let first = Request::chain(&mut self.chain[..mem::take(&mut self.staged)]);
+        if self.failure.is_none() {
+            // SAFETY: the queue pair is valid and has the slots, and `stage` was vouched the bytes.
+            let code = unsafe { sys::ibv_post_send(self.qp, first, &mut ptr::null_mut()) };
+            if code != 0 {
+                self.fail_post(code);
+            }
+        }
+    }
+
+    /// Stages a request and submits it.
+    ///
+    /// # Safety
+    ///
+    /// As [`stage`](Self::stage).
     #[inline(always)]
     pub(super) unsafe fn post(
         &mut self,
@@ -275,22 +311,27 @@ impl QueuePair {
         len: usize,
         signal: bool,
     ) {
-        assert!(self.free_slots() > 0, "the send queue would overflow");
-        self.posted += 1;
-        let (mut request, mut entry) = (verb.request(), local.entry(len));
-        request.wr_id = self.owner | self.posted & NUMBER;
-        // Some Broadcom cards take a request with no entry for a malformed one.
-        (request.sg_list, request.num_sge) = (&raw mut entry, 1);
-        if signal || self.posted - self.last_signalled >= SIGNAL_EVERY as u64 {
-            self.last_signalled = self.posted;
-            request.send_flags |= flags::IBV_SEND_SIGNALED.0;
-        }
-        let carries_data = matches!(verb, Verb::Send | Verb::Write(_) | Verb::WriteWithWord(..));
-        if carries_data && (1..=self.max_inline).contains(&len) {
-            request.send_flags |= flags::IBV_SEND_INLINE.0;
-        }
-        // SAFETY: the queue pair is valid and has a free slot, and the caller vouches for the bytes.
-        let code = unsafe { sys::ibv_post_send(self.qp, &raw mut request, &mut ptr::null_mut()) };
+        // SAFETY: the caller vouches for the same.
+        unsafe { self.stage(verb, local, len, signal) };
+        self.submit_staged();
+    }
+
+    #[inline(always)]
+    pub(super) fn can_send_inline(&self, len: usize) -> bool {
+        len <= self.max_inline && self.free_slots() > 0 && self.staged == 0
+    }
+
+    /// Posts a SEND whose bytes are copied now. Needs [`can_send_inline`](Self::can_send_inline).
+    #[inline(always)]
+    pub(super) fn send_inline(&mut self, bytes: &[u8]) {
+        assert!(self.can_send_inline(bytes.len()));
+        let ((id, signal), request) = (self.take_slot(false), &mut self.inline_send);
+        (request.raw.wr_id, request.raw.send_flags) = (id, signal | flags::IBV_SEND_INLINE.0);
+        request.entry.addr = bytes.as_ptr().expose_provenance() as u64;
+        request.entry.length = bytes.len() as u32;
+        let request = request.link(ptr::null_mut());
+        // SAFETY: the queue pair is valid and has a free slot, and the bytes are read during the call.
+        let code = unsafe { sys::ibv_post_send(self.qp, request, &mut ptr::null_mut()) };
         if code != 0 {
             self.fail_post(code);
         }
@@ -304,32 +345,41 @@ impl QueuePair {
         unsafe { self.post(Verb::Write(nowhere), registered, 0, true) };
     }
 
+    /// The receive's number, if the completion says that something has arrived.
+    #[inline(always)]
+    pub(super) fn arrival(&self, completion: Completion) -> Option<usize> {
+        let number = completion.id ^ (self.owner | RECEIVE);
+        let is_success = completion.status == sys::ibv_wc_status::IBV_WC_SUCCESS;
+        (number <= NUMBER && is_success).then_some(number as usize)
+    }
+
     /// Accounts for a completion. Returns the receive's number if something has arrived.
     #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion) -> Option<usize> {
-        self.complete_with(completion, |request| request)
+        let arrival = self.arrival(completion);
+        if arrival.is_none() {
+            self.complete_with(completion, |request| request);
+        }
+        arrival
     }
 
-    /// `settle` gets the number of a request that has completed, and says up to which all have.
+    /// For a completion that is no arrival. `settle` gets the number of a request that has
+    /// completed, and says up to which all have.
     #[inline(always)]
     pub(super) fn complete_with(
         &mut self,
         completion: Completion,
         settle: impl FnOnce(u64) -> u64,
-    ) -> Option<usize> {
+    ) {
         if (completion.id ^ self.owner) >> NONCE_SHIFT != 0 {
-            return None;
+            return;
+        }
+        if completion.status != sys::ibv_wc_status::IBV_WC_SUCCESS {
+            return self.fail(explain(completion.status));
         }
         let number = completion.id & NUMBER;
-        if completion.status != sys::ibv_wc_status::IBV_WC_SUCCESS {
-            self.fail(explain(completion.status));
-        } else if completion.id & RECEIVE != 0 {
-            return Some(number as usize);
-        } else {
-            self.retired = settle(self.retired + (number.wrapping_sub(self.retired) & NUMBER));
-            assert!(self.retired <= self.posted, "a request completed that was never posted");
-        }
-        None
+        self.retired = settle(self.retired + (number.wrapping_sub(self.retired) & NUMBER));
+        assert!(self.retired <= self.posted, "a request completed that was never posted");
     }
 
     #[inline(always)]

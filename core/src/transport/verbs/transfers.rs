@@ -11,7 +11,7 @@ use super::card::CardQueue;
 use super::device::Registered;
 use super::landing::{Reader, Sink};
 use super::packet_queue::{CHUNK, PacketQueue};
-use super::queue_pair::{KeyedAddress, Verb};
+use super::request::{KeyedAddress, Verb};
 use crate::base::Standstill;
 use crate::base::lock;
 use crate::memory::{Direction, Piece, Transfer};
@@ -72,6 +72,8 @@ pub(super) struct Transfers {
     in_flight: VecDeque<(u64, usize)>,
     bytes_in_flight: usize,
     bytes_since_signal: usize,
+    /// When a limit has cut a chain short: the requests in flight at which the next one is posted.
+    refill_at: Option<usize>,
     starts: VecDeque<(Use, Start)>,
     pub(super) errands: VecDeque<Errand>,
     awaits_destruction: bool,
@@ -144,12 +146,24 @@ impl Transfers {
         is_quiet
     }
 
+    /// Posts one chain. Posting again as each request completes would take a call for every piece.
     fn post(&mut self, packets: &mut PacketQueue) {
+        if self.refill_at.is_some_and(|level| self.in_flight.len() > level) {
+            return;
+        }
+        let is_cut_short = self.stage(packets);
+        self.refill_at = is_cut_short.then_some(self.in_flight.len() / 2);
+        packets.qp.signal_staged();
+        packets.qp.submit();
+    }
+
+    /// Says whether a limit stopped it.
+    fn stage(&mut self, packets: &mut PacketQueue) -> bool {
         for (transfer, start) in &mut self.queue {
             let start = match start.get() {
                 Some(Ok(start)) => *start,
                 Some(Err(_)) => continue,
-                None => return,
+                None => return false,
             };
             let is_read = transfer.direction == Direction::Read;
             while self.bytes_in_flight < BYTES_IN_FLIGHT
@@ -171,14 +185,14 @@ impl Transfers {
                 unsafe {
                     let sink = || Sink::Window(transfer.local.clone(), local);
                     match is_read {
-                        true => packets.read(
+                        true => packets.stage_read(
                             (Reader::Transfer, remote),
                             (start.plus(local), sink),
                             len,
                             signal,
                         ),
                         false => {
-                            packets.qp.post(Verb::Write(remote), start.plus(local), len, signal)
+                            packets.qp.stage(Verb::Write(remote), start.plus(local), len, signal)
                         }
                     }
                 }
@@ -186,9 +200,10 @@ impl Transfers {
                 self.bytes_in_flight += len;
             }
             if !transfer.is_all_begun() {
-                return;
+                return true;
             }
         }
+        false
     }
 
     /// Since when the oldest request has been in flight.

@@ -1,5 +1,6 @@
 //! Rules that cards keep and software drivers forgive, seen from this side of the driver.
 
+pub mod economy;
 mod tap;
 
 use std::io::Write;

@@ -5,16 +5,18 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
 
 use rdma_sys::*;
 
 type PostSend = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+type PostRecv = unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
 
-static DRIVER: OnceLock<(PostSend, PollCq)> = OnceLock::new();
+static DRIVER: OnceLock<(PostSend, PollCq, PostRecv)> = OnceLock::new();
 static CALLS: Mutex<Vec<Call>> = Mutex::new(Vec::new());
+static RECEIVE_POSTS: AtomicUsize = AtomicUsize::new(0);
 
 /// The next poll that takes an entry drops it and fails, as mlx5's can.
 pub static SPOILS_A_POLL: AtomicBool = AtomicBool::new(false);
@@ -34,6 +36,9 @@ pub struct Post {
     pub entries: Vec<(u64, u32)>,
     /// The peer's address and key, for a READ or a WRITE.
     pub remote: (u64, u32),
+    pub is_inline: bool,
+    /// It begins its chain.
+    pub is_first: bool,
     queue_pair: usize,
 }
 
@@ -75,6 +80,8 @@ unsafe extern "C" fn post_send(
                 opcode: request.opcode,
                 entries: entries.map(|entry| (entry.addr, entry.length)).collect(),
                 remote: (request.wr.rdma.remote_addr, request.wr.rdma.rkey),
+                is_inline: request.send_flags & ibv_send_flags::IBV_SEND_INLINE.0 != 0,
+                is_first: next == first,
                 queue_pair: qp as usize,
             };
             if post.is_heartbeat() && SILENCES_HEARTBEATS.load(SeqCst) {
@@ -85,6 +92,16 @@ unsafe extern "C" fn post_send(
         }
         DRIVER.wait().0(qp, first, bad)
     }
+}
+
+unsafe extern "C" fn post_recv(
+    qp: *mut ibv_qp,
+    first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    RECEIVE_POSTS.fetch_add(1, SeqCst);
+    // SAFETY: the arguments are the real call's.
+    unsafe { DRIVER.wait().2(qp, first, bad) }
 }
 
 unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, entries: *mut ibv_wc) -> c_int {
@@ -108,11 +125,19 @@ pub fn install() -> bool {
     // SAFETY: the list is never freed, so its contexts stay, and no other thread is using them.
     unsafe {
         let context = &mut **rdma_get_devices(null_mut());
-        DRIVER.get_or_init(|| (context.ops.post_send.unwrap(), context.ops.poll_cq.unwrap()));
+        let ibv_context_ops { post_send: send, poll_cq: poll, post_recv: receive, .. } =
+            context.ops;
+        DRIVER.get_or_init(|| (send.unwrap(), poll.unwrap(), receive.unwrap()));
+        context.ops.post_recv = Some(post_recv);
         context.ops.post_send = Some(post_send);
         context.ops.poll_cq = Some(poll_cq);
         (*context.device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP
     }
+}
+
+/// The calls that posted receives.
+pub fn receive_posts() -> usize {
+    RECEIVE_POSTS.load(SeqCst)
 }
 
 pub fn calls() -> Vec<Call> {

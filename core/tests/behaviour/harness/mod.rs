@@ -78,9 +78,10 @@ pub fn random() -> fastrand::Rng {
 }
 
 /// Settings such as `"pool.size=1MiB timeouts.close=1s"`, on top of a small pool and slack deadlines.
+/// There are buffers for one deep window, so that it keeps changing hands.
 pub fn config(settings: &str) -> Config {
     let base = "pool.size=8MiB pool.numa=off workers.idle=sleep connection.ring=64KiB timeouts.connect=60s \
-                timeouts.accept=60s timeouts.close=60s timeouts.operation=80s";
+                timeouts.accept=60s timeouts.close=60s timeouts.operation=80s rdma.shared_buffers=1200KiB";
     let pairs = base
         .split_whitespace()
         .chain(settings.split_whitespace())

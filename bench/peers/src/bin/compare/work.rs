@@ -16,9 +16,10 @@ const FAST_RATE: u64 = 1_000_000;
 pub enum Group {
     /// 32 B round trip. For rdma: send, write and read
     RoundTrip,
-    /// 32 B one way. For rdma: posts and signalled completions
+    /// 32 B one way. For rdma: posts, signalled completions and the bytes in flight
     Rate,
-    /// 1 MiB round trip, every byte written and read. For rdma: write bandwidth
+    /// 1 MiB round trip, every byte written and read. For rdma: write bandwidth, READs for 4 and 8
+    /// KiB, and posts for scattered pieces
     Large,
     /// 1 MiB and 16 MiB round trips, only stamped
     Stamped,

@@ -19,7 +19,7 @@ use crate::transport::bytes::{
 };
 use crate::transport::verbs::bare::{Arrival, Bare, Dimensions};
 use crate::transport::verbs::completions::CompletionQueue;
-use crate::transport::verbs::queue_pair::KeyedAddress;
+use crate::transport::verbs::request::KeyedAddress;
 use crate::{CloseReason, Transport};
 
 const SENDS: usize = 256;

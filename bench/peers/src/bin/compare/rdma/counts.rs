@@ -1,144 +1,152 @@
 //! What Sidelane does for each message on verbs, and the memory of its connections.
 //!
 //! A count is the difference between a long run and a short one, over the difference in messages.
-//! That leaves out starting, connecting and stopping. The calls are counted by `verbs-watch.c`.
+//! That leaves out starting, connecting and stopping.
 
-use std::fs;
-use std::path::Path;
-use std::process::Command;
+use anyhow::Result;
 
-use anyhow::{Context, Result, ensure};
-
+use super::Count;
 use super::runs::Device;
-use super::{Count, callgrind};
+use super::watch::{self, Tally, Watch};
 use crate::memory::peak_beyond_pools;
 use crate::options::Options;
-use crate::process::{Scratch, is_interrupted};
-use crate::sidelane;
-use crate::work::Group;
+use crate::process::is_interrupted;
+use crate::table::Bound::{self, AtLeast, AtMost};
+use crate::work::{CONNECTIONS, Group};
 
-const CONNECTIONS: usize = 200;
-const CLIENT: usize = 0;
-const SERVER: usize = 1;
-/// Connecting under callgrind on emulated CPUs takes longer than the defaults allow.
-const PATIENT: &str = "[timeouts]\nconnect = '2min'\naccept = '2min'\n";
+/// The pieces of the example `scattered_transfer`.
+const PIECES: f64 = 10_000.0;
 
-/// How a run is watched.
-#[derive(Clone, Copy)]
-struct Watch {
-    mode: &'static str,
-    lengths: [u64; 2],
-    /// Whether the client and the server run under callgrind.
-    is_profiled: [bool; 2],
-    /// After this many empty polls in a row, a profiled side's next poll waits for a completion.
-    free_polls: u32,
+const fn plain(name: &'static str, arguments: &'static str) -> Watch {
+    Watch { name, arguments, is_profiled: [false; 2], free_polls: 0, stall_seconds: 0 }
 }
 
-const STREAM: Watch =
-    Watch { mode: "rate", lengths: [200_000, 2_200_000], is_profiled: [false; 2], free_polls: 0 };
+/// The server receives one message and sends one, and keeps no histogram.
+const fn profiled_echo(name: &'static str, arguments: &'static str) -> Watch {
+    Watch { is_profiled: [false, true], ..plain(name, arguments) }
+}
+
 /// A sender that finds no completion may still have room to send, so one empty poll returns.
 const PROFILED_STREAM: Watch =
-    Watch { mode: "rate", lengths: [20_000, 220_000], is_profiled: [true; 2], free_polls: 1 };
-/// The server receives one message and sends one, and keeps no histogram.
-const PROFILED_ECHO: Watch =
-    Watch { mode: "latency", lengths: [1000, 11_000], is_profiled: [false, true], free_polls: 0 };
+    Watch { is_profiled: [true; 2], free_polls: 1, ..plain("rate", "rate --size=32") };
 
-#[derive(Clone, Copy, Default)]
-struct Tally {
-    posts: f64,
-    signalled: f64,
-    empty_polls: f64,
-    instructions: f64,
-    with_libc: f64,
+/// Its title, its target, and how it is read from a run.
+type Line = (&'static str, Option<Bound>, fn(Tally) -> f64);
+
+struct Counter<'a> {
+    options: &'a Options,
+    device: &'a Device<'a>,
+    counts: Vec<Count>,
 }
 
 pub fn measure(options: &Options, device: &Device<'_>) -> Vec<Count> {
-    let mut counts = Vec::new();
-    type Line = (&'static str, Option<f64>, fn(Tally) -> f64);
-    let mut count = |group, watch: Watch, lines: &[Line]| {
-        if !options.includes(group) || is_interrupted() {
-            return;
-        }
-        eprintln!("compare: {}", lines[0].0);
-        let run = |length| tally(device, watch, length, &options.out);
-        let runs = run(0).and_then(|short| Ok((short, run(1)?)));
-        let runs = runs.map_err(|error| format!("{error:#}"));
-        let messages = (watch.lengths[1] - watch.lengths[0]) as f64;
-        counts.extend(lines.iter().map(|&(title, most, pick)| {
-            let figure = runs.clone().map(|(short, long)| (pick(long) - pick(short)) / messages);
-            Count { title, unit: "", most, figure }
-        }));
-    };
-    let calls: [Line; 2] = [
-        ("Posts for each message, streaming 32 B", Some(1.0 / 8.0), |tally| tally.posts),
-        ("Signalled completions for each message", Some(1.0 / 16.0), |tally| tally.signalled),
-    ];
-    count(Group::Rate, STREAM, &calls);
-    for (watch, title) in [
-        (PROFILED_STREAM, "Instructions for 32 B sent and received, streaming"),
-        (PROFILED_ECHO, "Instructions for a lone 32 B received and answered"),
-    ] {
-        let lines: [Line; 3] = [
-            (title, Some(300.0), |tally| tally.instructions),
-            ("… with its calls to the C library", None, |tally| tally.with_libc),
-            ("… empty polls among them", None, |tally| tally.empty_polls),
-        ];
-        count(Group::Instructions, watch, &lines);
-    }
-    if options.includes(Group::Memory) && !is_interrupted() {
-        eprintln!("compare: memory");
-        let figure = memory(device).map_err(|error| format!("{error:#}"));
-        let title = "Memory beyond the pools, 200 connections";
-        counts.push(Count { title, unit: " MiB", most: Some(64.0), figure });
-    }
-    counts
+    let mut counter = Counter { options, device, counts: Vec::new() };
+    counter.count_posts();
+    counter.count_instructions();
+    let title = "Memory beyond the pools, 1,000 connections";
+    counter.once(Group::Memory, (title, " MiB", AtMost(128.0)), || memory(device));
+    counter.counts
 }
 
-/// The sum over the profiled sides of one run, or over both if neither is. The profiles are left
-/// in `out`, for `callgrind_annotate`.
-fn tally(device: &Device<'_>, watch: Watch, length: usize, out: &Path) -> Result<Tally> {
-    let (scratch, program) = (Scratch::new()?, device.host.sidelane.canonicalize()?);
-    let watcher = device.host.programs.join("verbs-watch.so");
-    ensure!(watcher.exists(), "verbs-watch.so was not built");
-    let file = |name: &str, side: usize| scratch.path().join(format!("{name}-{side}"));
-    let profile = |side: usize| {
-        let (side, messages) = (["client", "server"][side], watch.lengths[length]);
-        out.join(format!("{}-{side}-{messages}.callgrind", watch.mode))
-    };
-    let config = scratch.path().join("patient.toml");
-    fs::write(&config, PATIENT)?;
-    let command = |side: usize| {
-        let mut command = Command::new(&program);
-        if watch.is_profiled[side] {
-            command = callgrind::command(&program, &profile(side));
-            command.env("VERBS_WATCH_FREE_POLLS", watch.free_polls.to_string());
-        }
-        command.env("LD_PRELOAD", &watcher).env("VERBS_WATCH_FILE", file("calls", side));
-        command
-    };
-    let arguments = format!("{} --size=32 --count={}", watch.mode, watch.lengths[length]);
-    let [mut client, mut server] =
-        device.start([CLIENT, SERVER].map(command), &arguments, Some(&config))?;
-    sidelane::figures(&mut client)?;
-    server.interrupt()?;
-    server.output()?;
+impl Counter<'_> {
+    fn count_posts(&mut self) {
+        let (device, out) = (self.device, &self.options.out);
+        let lines: [Line; 2] = [
+            ("Posts for each message, streaming 32 B", Some(AtMost(1.0 / 8.0)), |all| all.posts),
+            ("Signalled completions for each message", Some(AtMost(1.0 / 16.0)), |all| {
+                all.signalled
+            }),
+        ];
+        self.for_each_message(
+            Group::Rate,
+            plain("rate", "rate --size=32"),
+            [200_000, 2_200_000],
+            &lines,
+        );
 
-    let mut sum = Tally::default();
-    let counts = |&side: &usize| watch.is_profiled[side] || watch.is_profiled == [false; 2];
-    for side in [CLIENT, SERVER].into_iter().filter(counts) {
-        let calls = fs::read(file("calls", side)).context("no call to libibverbs was seen")?;
-        let [posts, signalled, empty_polls]: [f64; 3] = serde_json::from_slice(&calls)?;
-        sum.posts += posts;
-        sum.signalled += signalled;
-        sum.empty_polls += empty_polls;
-        if watch.is_profiled[side] {
-            let counted = callgrind::parse(&fs::read_to_string(profile(side))?, &program);
-            ensure!(counted.own > 0, "callgrind saw none of the program's code");
-            sum.instructions += counted.own as f64;
-            sum.with_libc += (counted.own + counted.libc) as f64;
+        let stalled = Watch { stall_seconds: 2, ..plain("stalled", "rate --size=2KiB") };
+        let title = "In flight to a peer that stands still, in messages of 2 KiB";
+        self.once(Group::Rate, (title, " KiB", AtLeast(256.0)), || {
+            Ok(watch::bench(device, stalled, 2000, out)?.most_unanswered / 1024.0)
+        });
+        for (title, arguments) in [
+            ("READs in 1,000 round trips of 4 KiB", "latency --size=4KiB"),
+            ("READs in 1,000 round trips of 8 KiB", "latency --size=8KiB"),
+        ] {
+            self.once(Group::Large, (title, "", AtMost(0.0)), || {
+                Ok(watch::bench(device, plain("medium", arguments), 1000, out)?.reads)
+            });
+        }
+        let title = "Posts for each scattered piece of 4 KiB";
+        self.once(Group::Large, (title, "", AtMost(1.0 / 16.0)), || {
+            Ok(watch::example(device, "scattered_transfer")?.read_posts / PIECES)
+        });
+    }
+
+    fn count_instructions(&mut self) {
+        let echoes = [1000, 11_000];
+        for (title, most, watch, lengths) in [
+            (
+                "Instructions for 32 B sent and received, streaming",
+                150.0,
+                PROFILED_STREAM,
+                [20_000, 220_000],
+            ),
+            (
+                "Instructions for a lone 32 B received and answered",
+                450.0,
+                profiled_echo("latency", "latency --size=32"),
+                echoes,
+            ),
+            (
+                "Instructions for a lone 32 B call received and answered",
+                600.0,
+                profiled_echo("call", "latency --op=call --size=32"),
+                echoes,
+            ),
+        ] {
+            let lines: [Line; 3] = [
+                (title, Some(AtMost(most)), |tally| tally.instructions),
+                ("… with its calls to the C library", None, |tally| tally.with_libc),
+                ("… empty polls among them", None, |tally| tally.empty_polls),
+            ];
+            self.for_each_message(Group::Instructions, watch, lengths, &lines);
         }
     }
-    Ok(sum)
+
+    fn is_wanted(&self, group: Group, title: &str) -> bool {
+        let is_wanted = self.options.includes(group) && !is_interrupted();
+        if is_wanted {
+            eprintln!("compare: {title}");
+        }
+        is_wanted
+    }
+
+    fn once(
+        &mut self,
+        group: Group,
+        (title, unit, target): (&'static str, &'static str, Bound),
+        measure: impl FnOnce() -> Result<f64>,
+    ) {
+        if self.is_wanted(group, title) {
+            let figure = measure().map_err(|error| format!("{error:#}"));
+            self.counts.push(Count::new(title, unit, Some(target), figure));
+        }
+    }
+
+    fn for_each_message(&mut self, group: Group, watch: Watch, lengths: [u64; 2], lines: &[Line]) {
+        if !self.is_wanted(group, lines[0].0) {
+            return;
+        }
+        let run = |messages| watch::bench(self.device, watch, messages, &self.options.out);
+        let runs = run(lengths[0]).and_then(|short| Ok((short, run(lengths[1])?)));
+        let runs = runs.map_err(|error| format!("{error:#}"));
+        let messages = (lengths[1] - lengths[0]) as f64;
+        self.counts.extend(lines.iter().map(|&(title, target, pick)| {
+            let figure = runs.clone().map(|(short, long)| (pick(long) - pick(short)) / messages);
+            Count::new(title, "", target, figure)
+        }));
+    }
 }
 
 fn memory(device: &Device<'_>) -> Result<f64> {

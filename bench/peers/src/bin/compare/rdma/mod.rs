@@ -4,6 +4,7 @@ mod callgrind;
 mod counts;
 mod perftest;
 mod runs;
+mod watch;
 
 use std::path::Path;
 
@@ -38,7 +39,24 @@ struct Count {
     title: &'static str,
     unit: &'static str,
     most: Option<f64>,
+    least: Option<f64>,
     figure: Reading,
+}
+
+impl Count {
+    fn new(
+        title: &'static str,
+        unit: &'static str,
+        target: Option<Bound>,
+        figure: Reading,
+    ) -> Self {
+        let (most, least) = match target {
+            Some(Bound::AtMost(most)) => (Some(most), None),
+            Some(Bound::AtLeast(least)) => (None, Some(least)),
+            _ => (None, None),
+        };
+        Self { title, unit, most, least, figure }
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -160,8 +178,9 @@ impl Results {
         let raced =
             Test::ALL.into_iter().filter(|&test| self.rounds.iter().any(|r| r.test == test));
         rows.extend(raced.map(|test| self.race_row(test)));
-        for Count { title, unit, most, figure } in &self.counts {
-            let check = most.map(|most| Check::new(Bound::AtMost(most), unit, figure.clone().ok()));
+        for Count { title, unit, most, least, figure } in &self.counts {
+            let bound = most.map(Bound::AtMost).or(least.map(Bound::AtLeast));
+            let check = bound.map(|bound| Check::new(bound, unit, figure.clone().ok()));
             let (shown, target) = match figure {
                 Ok(figure) => (table::number(*figure) + unit, check.map(|check| check.to_string())),
                 Err(why) => ("missing".to_owned(), Some(why.clone())),

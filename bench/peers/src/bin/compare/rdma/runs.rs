@@ -14,7 +14,7 @@ use crate::sidelane;
 use crate::work::Metric;
 
 /// Emulated CPUs under callgrind are very slow.
-const PATIENCE: Duration = Duration::from_secs(240);
+pub const PATIENCE: Duration = Duration::from_secs(240);
 const FIRST_PORT: u16 = 18600;
 
 pub struct Device<'a> {
@@ -33,6 +33,13 @@ impl<'a> Device<'a> {
         self.next_port.replace(FIRST_PORT + (self.next_port.get() - FIRST_PORT + 1) % 1000)
     }
 
+    pub fn fresh_address(&self) -> String {
+        match (&self.address, self.fresh_port()) {
+            (host, port) if host.contains(':') => format!("rdma://[{host}]:{port}"),
+            (host, port) => format!("rdma://{host}:{port}"),
+        }
+    }
+
     /// Starts a client and its server. Each command is `sidelane`, or something that runs it.
     pub fn start(
         &self,
@@ -41,10 +48,7 @@ impl<'a> Device<'a> {
         config: Option<&Path>,
     ) -> Result<[Process; 2]> {
         let ([mut client, mut server], cores) = (commands, self.host.cores);
-        let address = match (&self.address, self.fresh_port()) {
-            (host, port) if host.contains(':') => format!("rdma://[{host}]:{port}"),
-            (host, port) => format!("rdma://{host}:{port}"),
-        };
+        let address = self.fresh_address();
         server.args(["bench", "serve", &address, "--idle=spin", &format!("--core={}", cores[1])]);
         let config = config.map(|path| format!("--config={}", path.display()));
         let mut server = Process::start(server.args(&config), PATIENCE)?;
