@@ -13,6 +13,7 @@ use super::phase::Phase;
 use super::slot::Count;
 use super::{Connections, Event, Message};
 use crate::CloseReason;
+use crate::base::unlikely;
 use crate::memory::{Claim, Holding, Tab};
 use crate::transport::{Borrowed, Frames, Link, Links, dispatch};
 use crate::wire::Violation;
@@ -126,6 +127,7 @@ fn serve<L: Link, H: Host>(host: &mut H, index: usize, handler: &mut impl Handle
     let mut batch =
         deliver::<L, H, true>(host, index, Batch { count: 0, flow: Flow::Streaming }, handler);
     if batch.flow != Flow::Stopped && host.connections().has_frame::<L>(index) {
+        unlikely();
         batch = deliver_rest::<L, H>(host, index, batch, handler);
     }
     let connections = host.connections();

@@ -12,9 +12,11 @@ pub fn ring(bytes: &[u8]) {
 #[cfg(verbs)]
 pub fn packet(bytes: &[u8]) {
     use super::Frames as _;
-    use super::verbs::packet::{Frames, HEADER, Header};
+    use super::verbs::frames::{Frames, Shape};
+    use super::verbs::packet::{HEADER, Header};
+    let mut last = Shape::default();
     let mut unread = Header::decode(bytes).map_or(&[][..], |_| &bytes[HEADER..]);
-    while let Ok(mut frames) = Frames::new(unread, SMALL_MESSAGE) {
+    while let Ok(mut frames) = Frames::new(unread, &mut last, SMALL_MESSAGE) {
         loop {
             read_frame(frames.current());
             frames.step_past();
@@ -22,8 +24,8 @@ pub fn packet(bytes: &[u8]) {
                 break;
             }
         }
-        assert!(frames.unread() < unread.len());
-        unread = &unread[unread.len() - frames.unread()..];
+        assert!(frames.unread().len() < unread.len());
+        unread = frames.unread();
     }
 }
 

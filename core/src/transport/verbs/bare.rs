@@ -18,6 +18,7 @@ use super::completions::{CompletionQueue, Entries};
 use super::device::{Domain, Registered};
 use super::queue_pair::{QueuePair, Room};
 use super::request::{KeyedAddress, Verb};
+use super::sys;
 use crate::config::Settings;
 use crate::transport::bytes::StreamDoorbell;
 use crate::transport::{self, Errand};
@@ -166,9 +167,15 @@ impl Bare {
     #[inline]
     pub(crate) fn post_receive(&mut self, receive: usize) {
         let len = self.receive_len;
-        let into = self.locate(&(receive * len..(receive + 1) * len));
+        let mut entry = self.locate(&(receive * len..(receive + 1) * len)).entry(len);
+        let mut request = sys::ibv_recv_wr {
+            wr_id: self.qp.receive_id(receive),
+            next: std::ptr::null_mut(),
+            sg_list: &raw mut entry,
+            num_sge: (len > 0).into(),
+        };
         // SAFETY: the buffer is ours: see the invariant.
-        unsafe { self.qp.post_receives([(receive, into, len)].into_iter()) };
+        unsafe { self.qp.post_receives(&raw mut request) };
     }
 
     /// Sends private bytes into the peer's next receive.
@@ -220,7 +227,7 @@ impl Bare {
                 if let Some(receive) = self.qp.complete(completion) {
                     arrived(
                         self,
-                        Arrival { receive, len: completion.len as usize, word: completion.word },
+                        Arrival { receive, len: completion.len(), word: completion.word() },
                     );
                 }
             }

@@ -150,9 +150,9 @@ impl CardQueue {
 
     /// A client that sends has finished its handshake, so the CM need not wait for the last packet
     /// of that, which may be lost.
-    pub(super) fn on_early_arrival(self: Arc<Self>, arrival: Completion) {
+    pub(super) fn on_early_arrival(self: Arc<Self>, owner: u64) {
         self.local.clone().courier.run(Box::new(move || {
-            let id = lock(&self.accepting).get(&arrival.owner()).and_then(Weak::upgrade);
+            let id = lock(&self.accepting).get(&owner).and_then(Weak::upgrade);
             id.inspect(|id| id.notify_established());
         }));
     }
@@ -188,7 +188,7 @@ impl CardQueue {
     pub(super) fn poll<'a>(
         &self,
         batch: &'a mut Entries,
-    ) -> impl ExactSizeIterator<Item = Completion> + use<'a> {
+    ) -> impl ExactSizeIterator<Item = Completion<'a>> + use<'a> {
         let retiring = self.retiring.load(Ordering::Acquire);
         let completions = self.queue.poll(batch);
         if retiring > 0 && completions.len() < Entries::LEN {

@@ -18,14 +18,62 @@ use crate::{CloseReason, Error, Result};
 /// Queues take the device's interrupts in turn, so that sleepers do not all share one.
 static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
 
-/// What of a work completion can be trusted even when it failed, and what arrived if it did not.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Completion {
-    pub(super) id: u64,
-    pub(super) status: sys::ibv_wc_status::Type,
-    pub(super) len: u32,
-    /// The immediate data of a WRITE.
-    pub(super) word: Option<u32>,
+/// Marks the id of every receive.
+pub(super) const RECEIVE: u64 = 1 << 24;
+
+/// An entry that a provider has written: its id and its status, and the rest as those say.
+#[derive(Clone, Copy)]
+pub(crate) struct Completion<'a>(&'a MaybeUninit<sys::ibv_wc>);
+
+/// A completion that outlasts its batch.
+pub(super) struct KeptCompletion(MaybeUninit<sys::ibv_wc>);
+
+impl KeptCompletion {
+    pub(super) fn get(&self) -> Completion<'_> {
+        Completion(&self.0)
+    }
+}
+
+impl Completion<'_> {
+    #[inline(always)]
+    pub(super) fn id(self) -> u64 {
+        // SAFETY: it is always written.
+        unsafe { (*self.0.as_ptr()).wr_id }
+    }
+
+    #[inline(always)]
+    pub(super) fn status(self) -> sys::ibv_wc_status::Type {
+        // SAFETY: it is always written.
+        unsafe { (*self.0.as_ptr()).status }
+    }
+
+    #[inline(always)]
+    fn is_arrival(self) -> bool {
+        self.status() == sys::ibv_wc_status::IBV_WC_SUCCESS && self.id() & RECEIVE != 0
+    }
+
+    /// The bytes that have arrived.
+    #[inline(always)]
+    pub(super) fn len(self) -> usize {
+        // SAFETY: it is written for a receive that has succeeded.
+        if self.is_arrival() { unsafe { (*self.0.as_ptr()).byte_len as usize } } else { 0 }
+    }
+
+    /// The immediate data of a WRITE that has arrived.
+    #[inline(always)]
+    pub(super) fn word(self) -> Option<u32> {
+        let entry = self.0.as_ptr();
+        // SAFETY: the opcode is written for a success, and the data for this opcode.
+        unsafe {
+            (self.is_arrival() && (*entry).opcode == opcode::IBV_WC_RECV_RDMA_WITH_IMM)
+                .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data))
+        }
+    }
+
+    pub(super) fn keep(self) -> KeptCompletion {
+        // SAFETY: it is plain data, and stays `MaybeUninit`.
+        KeptCompletion(unsafe { ptr::read(self.0) })
+    }
 }
 
 /// Room for what one poll takes.
@@ -103,30 +151,20 @@ impl CompletionQueue {
     pub(super) fn poll<'a>(
         &self,
         batch: &'a mut Entries,
-    ) -> impl ExactSizeIterator<Item = Completion> + use<'a> {
+    ) -> impl ExactSizeIterator<Item = Completion<'a>> + use<'a> {
         let entries = batch.0.as_mut_ptr().cast();
         // SAFETY: the queue is valid, and `batch` has room for as many as are asked for.
         let count = unsafe { sys::ibv_poll_cq(self.as_ptr(), Entries::LEN as i32, entries) };
-        if count < 0 {
-            self.has_failed.store(true, Ordering::Relaxed);
+        if count == 0 {
+            return [].iter().map(Completion);
         }
-        let count = if count == 0 || self.has_failed.load(Ordering::Relaxed) { 0 } else { count };
-        batch.0[..count as usize].iter().map(|entry| {
-            let entry = entry.as_ptr();
-            // SAFETY: the provider wrote the id and the status, and the rest as those say.
-            unsafe {
-                let (id, status) = ((*entry).wr_id, (*entry).status);
-                let (len, word) = match (status == 0).then(|| (*entry).opcode) {
-                    Some(opcode::IBV_WC_RECV) => ((*entry).byte_len, None),
-                    Some(opcode::IBV_WC_RECV_RDMA_WITH_IMM) => {
-                        let word = (*entry).imm_data_invalidated_rkey_union.imm_data;
-                        ((*entry).byte_len, Some(u32::from_be(word)))
-                    }
-                    _ => (0, None),
-                };
-                Completion { id, status, len, word }
+        match batch.0.get(..count as usize) {
+            Some(taken) if !self.has_failed.load(Ordering::Relaxed) => taken.iter().map(Completion),
+            _ => {
+                self.has_failed.store(true, Ordering::Relaxed);
+                [].iter().map(Completion)
             }
-        })
+        }
     }
 
     /// Asks for the next completion to make the channel readable.

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 
 use super::card::Demand;
+use super::frames::{Frames, Shape};
 use super::landing::Reader;
 use super::operation::PostedOperation;
-use super::packet::{Flags, Frames, HEADER, Header, MOST_HEADERS};
+use super::packet::{Flags, HEADER, Header, MOST_HEADERS};
 use super::packet_queue::PacketQueue;
 use super::receives::Keep;
 use super::request::KeyedAddress;
@@ -33,6 +34,7 @@ pub(super) struct Inbox {
     owes_loan: bool,
     /// So many credits are returned without waiting for a packet to carry them.
     batch: usize,
+    last_shape: Shape,
     /// Loans that have no buffer yet, and before them those that have.
     announced: VecDeque<Loan>,
     fetches: VecDeque<PostedOperation>,
@@ -92,11 +94,10 @@ impl Inbox {
             } else if unacknowledged >= self.most_packets {
                 return Err(NO_CREDIT);
             }
-            let is_loan = header.flags.contains(Flags::LOAN);
-            if is_loan {
-                self.announce(packet)?;
+            match header.flags.contains(Flags::LOAN) {
+                true => self.announce(packet).map(|()| Keep::Loan),
+                false => Ok(Keep::Frames),
             }
-            Ok(Keep::From { offset: HEADER, is_loan })
         })?;
         if len == HEADER {
             // The peer may send the next as soon as we have used the credit in this one.
@@ -121,10 +122,11 @@ impl Inbox {
 
     #[cold]
     fn announce(&mut self, packet: &[u8]) -> Result<(), Violation> {
-        let mut frames = Frames::new(&packet[HEADER..], self.terms.small_message)?;
+        let mut frames =
+            Frames::new(&packet[HEADER..], &mut Shape::default(), self.terms.small_message)?;
         let loan = frames.current();
         frames.step_past();
-        if loan.kind & frame::KIND_MASK != frame::LOAN || frames.unread() > 0 {
+        if loan.kind & frame::KIND_MASK != frame::LOAN || !frames.unread().is_empty() {
             return Err("a loan is not alone in its packet");
         }
         self.announced.push_back(Loan::decode(loan.body, self.terms.max_receive)?);
@@ -140,7 +142,8 @@ impl Inbox {
         if packets.receives.unread().is_empty() && !self.turn_to_next(packets) {
             return Ok(None);
         }
-        Frames::new(packets.receives.unread(), self.terms.max_copied).map(Some)
+        Frames::new(packets.receives.unread(), &mut self.last_shape, self.terms.max_copied)
+            .map(Some)
     }
 
     #[inline(never)]

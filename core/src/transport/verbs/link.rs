@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering;
 use super::card::Granted;
 use super::completions::Completion;
 use super::credit::Credit;
+use super::frames::Frames;
 use super::heartbeat::Heartbeat;
 use super::inbox::Inbox;
 use super::landing::Reader;
 use super::operation::PostedOperation;
 use super::outbox::{Haste, Outbox};
-use super::packet::{Flags, Frames, HEADER, Header};
+use super::packet::{Flags, HEADER, Header};
 use super::packet_queue::PacketQueue;
 use super::receives::Keep;
 use super::request::KeyedAddress;
@@ -85,22 +86,22 @@ impl Link {
 
     /// Says whether the link needs tending, as it does not for a packet of small frames.
     #[inline(always)]
-    pub(super) fn complete(&mut self, completion: Completion) -> bool {
+    pub(super) fn complete(&mut self, completion: Completion<'_>) -> bool {
         let Some(number) = self.packets.qp.arrival(completion) else {
             return self.complete_request(completion);
         };
         let take = |packet: &[u8]| {
             self.outbox.take_credits(Header::plain_credits(packet).ok_or(())?).map_err(drop)?;
-            Ok::<_, ()>(Keep::From { offset: HEADER, is_loan: false })
+            Ok::<_, ()>(Keep::Frames)
         };
-        match self.packets.receives.arrive(number, completion.len as usize, take) {
+        match self.packets.receives.arrive(number, completion.len(), take) {
             Ok(()) => self.outbox.has_unposted() || self.outbox.has_loans(),
-            Err(()) => self.take_other_packet(number, completion.len as usize),
+            Err(()) => self.take_other_packet(number, completion.len()),
         }
     }
 
     #[inline(never)]
-    fn complete_request(&mut self, completion: Completion) -> bool {
+    fn complete_request(&mut self, completion: Completion<'_>) -> bool {
         self.packets.complete(completion);
         self.outbox.recycle(&self.packets);
         self.needs_tending() || !self.operations.is_empty() || self.transfers.get(0).is_some()
@@ -138,13 +139,9 @@ impl Link {
 
     /// Sends the open packet on its way, to make room for a frame that does not fit in it.
     #[inline(never)]
-    fn claim_in_next_packet(&mut self, frame: Frame) -> Option<&mut [u8]> {
-        if !self.outbox.takes(frame) {
-            return None;
-        }
-        self.outbox.open_for(&self.packets, frame, self.in_burst);
+    fn turn_to_next_packet(&mut self, body_len: usize) {
+        self.outbox.open_for(&self.packets, body_len, self.in_burst);
         self.post(Haste::WhenFull);
-        self.outbox.claim(frame)
     }
 
     /// Packets wait behind an operation that is not wholly staged, so that they arrive after it.
@@ -206,11 +203,14 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
-        if self.outbox.takes(frame) && self.outbox.fits(frame) {
-            return self.outbox.claim(frame);
+        if !self.outbox.takes(frame) {
+            return None;
         }
-        unlikely();
-        self.claim_in_next_packet(frame)
+        if !self.outbox.fits(frame) {
+            unlikely();
+            self.turn_to_next_packet(frame.body_len);
+        }
+        self.outbox.claim(frame)
     }
 
     #[inline(always)]
@@ -288,7 +288,7 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn consume(&mut self, frames: &Frames<'_>) {
-        self.packets.receives.leave_unread(frames.unread());
+        self.packets.receives.leave_unread(frames.unread().len());
     }
 
     #[inline(always)]

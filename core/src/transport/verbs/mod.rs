@@ -13,6 +13,7 @@ mod completions;
 mod credit;
 mod device;
 mod fork;
+pub(crate) mod frames;
 mod heartbeat;
 mod hotplug;
 mod inbox;

@@ -52,10 +52,10 @@ pub(super) enum Haste {
 pub(super) struct Outbox {
     /// It has no bytes while there is no buffer for it.
     open: Buffer,
-    /// Where its next frame goes.
-    cursor: usize,
+    /// Where its next frame goes. This and the next are narrow, so that no sum of them can overflow.
+    cursor: u32,
     /// The longest body that the peer's window takes.
-    longest: usize,
+    longest: u32,
     credit: Credit,
     /// Oldest first. All that is posted is older still.
     sealed: VecDeque<Sealed>,
@@ -76,7 +76,7 @@ impl Outbox {
         spare.extend(std::iter::from_fn(|| packets.own_buffers.take()));
         let most_packets = if credit.adapts() { DEEP_RECEIVES } else { credits + 1 };
         let mut outbox = Self {
-            cursor: HEADER,
+            cursor: HEADER as u32,
             credit,
             sealed: VecDeque::with_capacity(most_packets),
             posted: VecDeque::with_capacity(most_packets),
@@ -93,7 +93,8 @@ impl Outbox {
     fn fit_to_window(&mut self) {
         let Terms { small_message, max_copied, can_lend, .. } = self.terms;
         // A message that could not be lent must not pass only while the window is deep.
-        self.longest = if self.credit.is_deep() && can_lend { max_copied } else { small_message };
+        let longest = if self.credit.is_deep() && can_lend { max_copied } else { small_message };
+        self.longest = longest as u32;
     }
 
     /// The length of the peer's own buffers.
@@ -102,8 +103,13 @@ impl Outbox {
     }
 
     #[inline(always)]
+    fn cursor(&self) -> usize {
+        self.cursor as usize
+    }
+
+    #[inline(always)]
     fn is_open_empty(&self) -> bool {
-        self.cursor == HEADER
+        self.cursor() == HEADER
     }
 
     /// Those that the peer has yet to finish with.
@@ -149,24 +155,24 @@ impl Outbox {
 
     #[inline(always)]
     pub(super) fn takes(&self, frame: Frame) -> bool {
-        frame.header_len <= MAX_HEADER && frame.body_len <= self.longest
+        frame.header_len <= MAX_HEADER && frame.body_len <= self.longest as usize
     }
 
     /// Whether a frame that it [takes](Self::takes) fits in what is left of the open packet.
     #[inline(always)]
     pub(super) fn fits(&self, frame: Frame) -> bool {
-        self.cursor + WORD + frame.content_len() <= self.open.len()
+        self.cursor() + WORD + frame.content_len() <= self.open.len()
     }
 
-    /// Seals the open packet and opens one for this frame, if there is room. More frames are likely
+    /// Seals the open packet and opens one for such a body, if there is room. More frames are likely
     /// to follow `in_burst`.
-    pub(super) fn open_for(&mut self, packets: &PacketQueue, frame: Frame, in_burst: bool) {
+    pub(super) fn open_for(&mut self, packets: &PacketQueue, body_len: usize, in_burst: bool) {
         self.seal(Cargo::Frames);
         if !self.has_room(packets) {
             return;
         }
         let wants_long =
-            in_burst || !self.credit.admits_partial() || frame.body_len > self.terms.small_message;
+            in_burst || !self.credit.admits_partial() || body_len > self.terms.small_message;
         let long = (self.credit.is_deep() && wants_long).then(|| packets.card.send_buffer());
         if let Some(buffer) = long.flatten().or_else(|| self.spare.pop()) {
             let unused = mem::replace(&mut self.open, buffer);
@@ -178,19 +184,21 @@ impl Outbox {
     /// Room for the content of a frame that [fits](Self::fits).
     #[inline(always)]
     pub(super) fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
-        self.open.get_mut(self.cursor + WORD..self.cursor + WORD + frame.content_len())
+        let start = self.cursor() + WORD;
+        self.open.get_mut(start..start + frame.content_len())
     }
 
     #[inline(always)]
     pub(super) fn commit(&mut self, frame: Frame) {
-        let at = self.cursor;
+        let at = self.cursor();
         self.open[at..at + WORD].copy_from_slice(&frame.encode().to_le_bytes());
-        self.cursor = at + packet::span(frame.content_len());
+        self.cursor = (at + packet::span(frame.content_len())) as u32;
     }
 
     fn seal(&mut self, cargo: Cargo) {
         if !self.is_open_empty() {
-            let (buffer, len) = (mem::take(&mut self.open), mem::replace(&mut self.cursor, HEADER));
+            let (buffer, len) = (mem::take(&mut self.open), self.cursor());
+            self.cursor = HEADER as u32;
             self.sealed.push_back(Sealed { buffer, len, cargo });
         }
     }
@@ -230,7 +238,7 @@ impl Outbox {
         cargo: Cargo,
     ) {
         let frame = Frame::new(kind, header.len(), body.len());
-        self.open_for(packets, frame, false);
+        self.open_for(packets, body.len(), false);
         frame.fill(self.claim(frame).expect("there is room"), header, body);
         self.commit(frame);
         self.seal(cargo);
@@ -294,17 +302,14 @@ impl Outbox {
     /// buffer then stays open.
     #[inline(always)]
     pub(super) fn post_inline(&mut self, packets: &mut PacketQueue, next: &mut Header) -> bool {
-        let Some(packet @ [_, _, _, _, _, _, _, _, ..]) = self.open.get_mut(..self.cursor) else {
-            return false;
-        };
-        let is_clear =
-            self.sealed.is_empty() && !self.credit.must_fill() && self.credit.admits_partial();
-        if !is_clear || !packets.qp.can_send_inline(packet.len()) {
+        let len = self.cursor();
+        if self.has_backlog() || !self.credit.admits_partial() || !packets.qp.can_send_inline(len) {
             return false;
         }
+        let packet = &mut self.open[..len];
         packet[..HEADER].copy_from_slice(&mem::take(next).encode());
         self.credit.spend_plainly();
-        self.cursor = HEADER;
+        self.cursor = HEADER as u32;
         packets.qp.send_inline(packet);
         true
     }

@@ -5,9 +5,8 @@
 //! | version | flags | credits | headers | posts | unused | frame, padded to 8 bytes | frame | ... |
 //! ```
 
-use crate::base::unlikely;
 use crate::wire::Violation;
-use crate::wire::frame::{Frame, Incoming, TOO_LONG, WORD};
+use crate::wire::frame::{Frame, WORD};
 use crate::wire::hello::LAYOUT;
 
 pub(crate) const HEADER: usize = 8;
@@ -84,80 +83,14 @@ impl Header {
     #[inline(always)]
     pub(super) fn plain_credits(packet: &[u8]) -> Option<u8> {
         let (header, frames) = packet.split_first_chunk::<HEADER>()?;
-        let is_plain = u64::from_le_bytes(*header) as u32 & 0xff00_ffff == u32::from(LAYOUT);
-        (is_plain && !frames.is_empty() && frames.len().is_multiple_of(8)).then_some(header[2])
-    }
-}
-
-/// The frames at the head of what is left of a packet.
-pub(crate) struct Frames<'a> {
-    /// From the current frame on.
-    unread: &'a [u8],
-    /// That frame's, or after a step the last one's. They are within the agreed lengths.
-    word: u64,
-    frame: Frame,
-    span: usize,
-    longest_body: usize,
-}
-
-impl<'a> Frames<'a> {
-    #[inline(always)]
-    pub(crate) fn new(unread: &'a [u8], longest_body: usize) -> Result<Self, Violation> {
-        const CUT: Violation = "a frame runs past its packet";
-        let word = u64::from_le_bytes(*unread.first_chunk().ok_or(CUT)?);
-        let frame = Frame::unchecked(word);
-        if !frame.is_within(longest_body) {
-            return Err(TOO_LONG);
-        }
-        let span = span(frame.content_len());
-        if span > unread.len() {
-            Err(CUT)
-        } else {
-            Ok(Self { unread, word, frame, span, longest_body })
-        }
-    }
-
-    /// The bytes of the packet that have not been stepped past.
-    #[inline(always)]
-    pub(crate) fn unread(&self) -> usize {
-        self.unread.len()
-    }
-}
-
-impl<'a> crate::transport::Frames<'a> for Frames<'a> {
-    #[inline(always)]
-    fn current(&self) -> Incoming<'a> {
-        let (frame, content) = (self.frame, &self.unread[WORD..self.span]);
-        let (header, body) =
-            (&content[..frame.header_len], &content[frame.body_offset()..frame.content_len()]);
-        Incoming { kind: frame.kind, header, body }
-    }
-
-    #[inline(always)]
-    fn step_past(&mut self) {
-        self.unread = &self.unread[self.span..];
-    }
-
-    /// A frame that is like the last needs no second look at its lengths.
-    #[inline(always)]
-    fn has_another(&mut self) -> bool {
-        let next = self.unread.get(..self.span).and_then(|frame| frame.first_chunk());
-        if next.is_some_and(|word| u64::from_le_bytes(*word) == self.word) {
-            return true;
-        }
-        unlikely();
-        match Self::new(self.unread, self.longest_body) {
-            Ok(next) if next.frame.kind == self.frame.kind => *self = next,
-            _ => return false,
-        }
-        true
+        let credits = (u64::from_le_bytes(*header) ^ u64::from(LAYOUT)).rotate_right(16);
+        u8::try_from(credits).ok().filter(|_| !frames.is_empty() && frames.len().is_multiple_of(8))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::transport::Frames as _;
 
     #[test]
     fn version_1_is_laid_out_as_documented() {
@@ -184,12 +117,5 @@ mod tests {
             ([1, 0, 9, 1], 16),
         ];
         assert!(others.into_iter().all(|(header, len)| credits(header, len).is_none()));
-    }
-
-    #[test]
-    fn a_frame_cannot_reach_past_its_packet() {
-        let packet = [[0; 8], Frame::new(1, 0, 9).encode().to_le_bytes(), [7; 8], [7; 8]].concat();
-        assert_eq!(Frames::new(&packet[HEADER..], 64).unwrap().current().body, [7; 9]);
-        assert!(Frames::new(&packet[HEADER..24], 64).is_err() && Frames::new(&[], 64).is_err());
     }
 }

@@ -173,7 +173,7 @@ impl PacketQueue {
     }
 
     /// Accounts for a completion that is no packet's [arrival](QueuePair::arrival).
-    pub(super) fn complete(&mut self, completion: Completion) {
+    pub(super) fn complete(&mut self, completion: Completion<'_>) {
         let settle =
             |request| self.landing.as_mut().map_or(request, |landing| landing.complete(request));
         self.qp.complete_with(completion, settle);

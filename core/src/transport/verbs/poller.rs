@@ -5,19 +5,21 @@ use std::sync::Arc;
 
 use super::Link;
 use super::card::CardQueue;
-use super::completions::{Completion, Entries};
+use super::completions::{Completion, Entries, KeptCompletion};
 use crate::Transport;
 use crate::transport::{Links, Local};
 
 /// More than a queue pair can complete before it has a link. Older ones are of failed attempts.
 const MAX_EARLY: usize = 1024;
 
+/// Completions that came before their link did, by its slot.
+type Early = HashMap<usize, Vec<KeptCompletion>>;
+
 #[derive(Default)]
 pub(crate) struct Poller {
     /// Each with whether it is armed.
     pub(super) cards: Vec<(Arc<CardQueue>, bool)>,
-    /// Completions that came before their link did, by its slot.
-    early: HashMap<usize, Vec<Completion>>,
+    early: Early,
 }
 
 impl Poller {
@@ -25,35 +27,34 @@ impl Poller {
     #[inline(never)]
     fn poll_cards(&mut self, links: &mut impl Links) -> usize {
         let (mut batch, mut largest) = (Entries::new(), 0);
-        for at in 0..self.cards.len() {
-            let completions = self.cards[at].0.poll(&mut batch);
+        for (card, _) in &self.cards {
+            let completions = card.poll(&mut batch);
             largest = largest.max(completions.len());
             for completion in completions {
                 if !hand_out(links, completion) && links.is_connecting(completion.index()) {
-                    self.keep_early(at, completion);
+                    keep_early(&mut self.early, card, completion);
                 }
             }
         }
         largest
     }
+}
 
-    #[cold]
-    fn keep_early(&mut self, card: usize, completion: Completion) {
-        let early = self.early.entry(completion.index()).or_default();
-        if completion.len > 0 && early.last().is_none_or(|last| last.owner() != completion.owner())
-        {
-            self.cards[card].0.clone().on_early_arrival(completion);
-        }
-        if early.len() == 2 * MAX_EARLY {
-            early.drain(..MAX_EARLY);
-        }
-        early.push(completion);
+#[cold]
+fn keep_early(all: &mut Early, card: &Arc<CardQueue>, completion: Completion<'_>) {
+    let (early, owner) = (all.entry(completion.index()).or_default(), completion.owner());
+    if completion.len() > 0 && early.last().is_none_or(|last| last.get().owner() != owner) {
+        card.clone().on_early_arrival(owner);
     }
+    if early.len() == 2 * MAX_EARLY {
+        early.drain(..MAX_EARLY);
+    }
+    early.push(completion.keep());
 }
 
 /// Says whether its slot has a link.
 #[inline(always)]
-fn hand_out(links: &mut impl Links, completion: Completion) -> bool {
+fn hand_out(links: &mut impl Links, completion: Completion<'_>) -> bool {
     let index = completion.index();
     match links.get::<Link>(index).map(|link| link.complete(completion)) {
         Some(true) => links.nudge(index),
@@ -82,7 +83,7 @@ impl crate::transport::Poller for Poller {
 
     fn on_open(&mut self, links: &mut impl Links, index: usize) {
         for completion in self.early.remove(&index).unwrap_or_default() {
-            hand_out(links, completion);
+            hand_out(links, completion.get());
         }
     }
 

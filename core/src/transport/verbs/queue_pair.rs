@@ -14,12 +14,11 @@
 //! The nonce tells this queue pair from earlier ones with the same index.
 #![allow(unsafe_code)]
 
-use std::mem::MaybeUninit;
 use std::sync::{Arc, Once};
 use std::{mem, ptr};
 
 use super::cm::{CmId, REMOVED};
-use super::completions::{Completion, CompletionQueue};
+use super::completions::{Completion, CompletionQueue, RECEIVE};
 use super::device::{Domain, pinning_error};
 use super::request::{KeyedAddress, Request, Verb};
 use super::sys::{self, ibv_send_flags as flags, status};
@@ -35,25 +34,24 @@ const SMALLER_INLINE: [u32; 4] = [124, 80, 48, 0];
 /// The requests that are posted together at first, and once there is one-sided work.
 const SHORT_CHAIN: usize = 4;
 const LONG_CHAIN: usize = 32;
-const RECEIVE_CHAIN: usize = 8;
 /// siw hands TCP the very pages of an unsignalled request of this length, and may count it as
 /// complete while TCP still has them.
 const SIW_SHARES_PAGES: usize = 4096;
 
-const RECEIVE: u64 = 1 << 24;
 const NUMBER: u64 = RECEIVE - 1;
 const NONCE_SHIFT: u32 = 25;
 const INDEX_SHIFT: u32 = 64 - ConnId::INDEX_BITS;
 
-impl Completion {
+impl Completion<'_> {
     /// The index of the connection that it is for.
-    pub(super) fn index(&self) -> usize {
-        (self.id >> INDEX_SHIFT) as usize
+    #[inline(always)]
+    pub(super) fn index(self) -> usize {
+        (self.id() >> INDEX_SHIFT) as usize
     }
 
     /// Tells its queue pair from all others.
-    pub(super) fn owner(&self) -> u64 {
-        self.id >> NONCE_SHIFT
+    pub(super) fn owner(self) -> u64 {
+        self.id() >> NONCE_SHIFT
     }
 }
 
@@ -195,30 +193,21 @@ impl QueuePair {
         self.retired >= request
     }
 
-    /// Posts receives in chains. Each has a number, a place and a length. After a failure it posts none.
+    /// What a receive's request must carry for its [arrival](Self::arrival) to give this number.
+    pub(super) fn receive_id(&self, number: usize) -> u64 {
+        self.owner | RECEIVE | number as u64
+    }
+
+    /// Does nothing after a failure.
     ///
     /// # Safety
     ///
-    /// Each must be registered bytes that tolerate being written until the receive has completed or
-    /// the queue pair is destroyed.
+    /// `first` must begin a valid chain. What it names must be registered, and tolerate being
+    /// written until the receive has completed or the queue pair is destroyed.
     #[inline(always)]
-    pub(super) unsafe fn post_receives(
-        &mut self,
-        mut receives: impl ExactSizeIterator<Item = (usize, KeyedAddress, usize)>,
-    ) {
-        while receives.len() > 0 && self.failure.is_none() {
-            let mut chain = [const { MaybeUninit::uninit() }; RECEIVE_CHAIN];
-            let mut first = ptr::null_mut();
-            // The last is posted first, which no caller minds.
-            for (place, (number, into, len)) in chain.iter_mut().zip(&mut receives) {
-                let (wr_id, num_sge) = (self.owner | RECEIVE | number as u64, (len > 0).into());
-                let request =
-                    sys::ibv_recv_wr { wr_id, next: first, sg_list: ptr::null_mut(), num_sge };
-                let (request, entry) = place.write((request, into.entry(len)));
-                request.sg_list = entry;
-                first = request;
-            }
-            // SAFETY: the queue pair is valid, and the caller vouches for the bytes.
+    pub(super) unsafe fn post_receives(&mut self, first: *mut sys::ibv_recv_wr) {
+        if self.failure.is_none() {
+            // SAFETY: the queue pair is valid, and the caller vouches for the rest.
             let code = unsafe { sys::ibv_post_recv(self.qp, first, &mut ptr::null_mut()) };
             if code != 0 {
                 self.fail_post(code);
@@ -347,15 +336,15 @@ impl QueuePair {
 
     /// The receive's number, if the completion says that something has arrived.
     #[inline(always)]
-    pub(super) fn arrival(&self, completion: Completion) -> Option<usize> {
-        let number = completion.id ^ (self.owner | RECEIVE);
-        let is_success = completion.status == sys::ibv_wc_status::IBV_WC_SUCCESS;
+    pub(super) fn arrival(&self, completion: Completion<'_>) -> Option<usize> {
+        let number = completion.id() ^ (self.owner | RECEIVE);
+        let is_success = completion.status() == sys::ibv_wc_status::IBV_WC_SUCCESS;
         (number <= NUMBER && is_success).then_some(number as usize)
     }
 
     /// Accounts for a completion. Returns the receive's number if something has arrived.
     #[inline(always)]
-    pub(super) fn complete(&mut self, completion: Completion) -> Option<usize> {
+    pub(super) fn complete(&mut self, completion: Completion<'_>) -> Option<usize> {
         let arrival = self.arrival(completion);
         if arrival.is_none() {
             self.complete_with(completion, |request| request);
@@ -368,16 +357,16 @@ impl QueuePair {
     #[inline(always)]
     pub(super) fn complete_with(
         &mut self,
-        completion: Completion,
+        completion: Completion<'_>,
         settle: impl FnOnce(u64) -> u64,
     ) {
-        if (completion.id ^ self.owner) >> NONCE_SHIFT != 0 {
+        if (completion.id() ^ self.owner) >> NONCE_SHIFT != 0 {
             return;
         }
-        if completion.status != sys::ibv_wc_status::IBV_WC_SUCCESS {
-            return self.fail(explain(completion.status));
+        if completion.status() != sys::ibv_wc_status::IBV_WC_SUCCESS {
+            return self.fail(explain(completion.status()));
         }
-        let number = completion.id & NUMBER;
+        let number = completion.id() & NUMBER;
         self.retired = settle(self.retired + (number.wrapping_sub(self.retired) & NUMBER));
         assert!(self.retired <= self.posted, "a request completed that was never posted");
     }

@@ -1,68 +1,55 @@
 //! A link's receive buffers. Each is with the card, or holds a packet that waits to be read, or is
-//! finished and waits to be posted again with others.
+//! finished and waits to be posted again with others. Its request is filled in once.
 //!
-//! Invariant: a buffer is referred to only between its completion and its next post, and is not
-//! dropped while it is posted, until the queue pair has been destroyed.
+//! Invariant: a buffer is referred to only while a [`Packet`] stands for it, and none does while
+//! it is finished or posted. It is not dropped while it is posted, until the queue pair has been
+//! destroyed. The slots never move, and are reached through `slots` alone.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use super::buffers::Buffer;
 use super::card::{DeepWindow, Reservation};
+use super::packet::HEADER;
 use super::queue_pair::QueuePair;
+use super::sys;
 
+#[repr(C)]
 struct Slot {
+    /// First, so that a chain of requests is one of slots too.
+    request: sys::ibv_recv_wr,
+    entry: sys::ibv_sge,
     buffer: Buffer,
-    is_posted: bool,
+    /// It is finished or posted.
+    is_given_up: bool,
 }
 
 /// A buffer that the card has filled.
 struct Packet {
     unread: NonNull<[u8]>,
-    number: u16,
+    /// Null for no packet, which has nothing unread.
+    slot: *mut Slot,
     is_loan: bool,
 }
 
-impl Packet {
-    const NONE: Self = Self {
-        unread: NonNull::slice_from_raw_parts(NonNull::dangling(), 0),
-        number: u16::MAX,
-        is_loan: false,
-    };
-
-    #[inline(always)]
-    fn is_some(&self) -> bool {
-        self.number != Self::NONE.number
-    }
-
-    /// # Safety
-    ///
-    /// Its `Receives` must exist.
-    #[inline(always)]
-    unsafe fn unread(&self) -> &[u8] {
-        // SAFETY: the buffer is not posted for as long as this exists.
-        unsafe { self.unread.as_ref() }
-    }
-
-    /// Leaves only its last `len` bytes unread.
-    #[inline(always)]
-    fn leave(&mut self, len: usize) {
-        let read = self.unread.len().checked_sub(len).expect("it has so many");
-        // SAFETY: inside the buffer.
-        self.unread = NonNull::slice_from_raw_parts(unsafe { self.unread.cast().add(read) }, len);
-    }
+/// What is still to be done with a packet.
+pub(super) enum Keep {
+    Nothing,
+    Frames,
+    Loan,
 }
 
 pub(super) struct Receives {
     /// It is here as soon as it has arrived, so a lone packet passes through no queue.
     oldest: Packet,
     later: VecDeque<Packet>,
-    finished: Vec<u16>,
+    finished: *mut Slot,
+    finished_count: usize,
     /// The connection's own buffers, and then places for those of a deep window.
-    slots: Box<[Slot]>,
+    slots: NonNull<[Slot]>,
     own: usize,
     /// The slots that are posted again. The others are leaving, or have left.
     in_use: Range<usize>,
@@ -72,7 +59,7 @@ pub(super) struct Receives {
     deep_entries: Option<Reservation>,
 }
 
-// SAFETY: the packets point into the buffers, which it owns.
+// SAFETY: the pointers are to what it owns.
 unsafe impl Send for Receives {}
 
 impl Receives {
@@ -81,17 +68,29 @@ impl Receives {
         let mut buffers = Vec::from_iter(buffers);
         let own = buffers.len();
         buffers.resize_with(slots, Buffer::default);
+        // SAFETY: zero is valid for C structs of integers and pointers.
+        let slot = |buffer| unsafe {
+            Slot { request: mem::zeroed(), entry: mem::zeroed(), buffer, is_given_up: false }
+        };
+        let unread = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
         Self {
-            oldest: Packet::NONE,
+            oldest: Packet { unread, slot: ptr::null_mut(), is_loan: false },
             later: VecDeque::with_capacity(slots),
-            finished: Vec::with_capacity(slots),
-            slots: buffers.into_iter().map(|buffer| Slot { buffer, is_posted: false }).collect(),
+            finished: ptr::null_mut(),
+            finished_count: 0,
+            slots: Box::leak(buffers.into_iter().map(slot).collect::<Box<[_]>>()).into(),
             own,
             in_use: 0..0,
             leaving: 0,
             posts: 0,
             deep_entries: None,
         }
+    }
+
+    #[inline(always)]
+    fn slot(&self, number: usize) -> *mut Slot {
+        assert!(number < self.slots.len());
+        self.slots.cast::<Slot>().as_ptr().wrapping_add(number)
     }
 
     pub(super) fn is_deep(&self) -> bool {
@@ -123,15 +122,16 @@ impl Receives {
     ///
     /// As [`use_own`](Self::use_own).
     pub(super) unsafe fn use_deep(&mut self, qp: &mut QueuePair, window: DeepWindow) {
-        assert!(!self.is_deep() && !self.is_changing());
         let deep = self.own..self.slots.len();
-        self.slots[deep.clone()]
-            .iter_mut()
-            .zip(window.buffers)
-            .for_each(|(slot, buffer)| slot.buffer = buffer);
+        assert!(!self.is_deep() && !self.is_changing() && deep.len() == window.buffers.len());
         self.deep_entries = Some(window.entries);
-        // SAFETY: the caller vouches for the same.
-        unsafe { self.change_to(qp, deep) };
+        // SAFETY: those slots are neither in use nor leaving, and the caller vouches for the rest.
+        unsafe {
+            for (number, buffer) in deep.clone().zip(window.buffers) {
+                (*self.slot(number)).buffer = buffer;
+            }
+            self.change_to(qp, deep);
+        }
     }
 
     /// # Safety
@@ -140,9 +140,27 @@ impl Receives {
     unsafe fn change_to(&mut self, qp: &mut QueuePair, slots: Range<usize>) {
         assert!(!self.is_changing() && slots != self.in_use);
         self.leaving = mem::replace(&mut self.in_use, slots.clone()).len();
-        self.finished.extend(slots.map(|number| number as u16));
-        // SAFETY: the caller vouches for the same.
-        unsafe { self.post_finished(qp) };
+        // SAFETY: those slots were neither in use nor leaving, and the caller vouches for the rest.
+        unsafe {
+            for number in slots {
+                let slot = self.slot(number);
+                (*slot).entry = (*slot).buffer.address().entry((*slot).buffer.raw().len());
+                (*slot).request.wr_id = qp.receive_id(number);
+                ((*slot).request.sg_list, (*slot).request.num_sge) = (&raw mut (*slot).entry, 1);
+                self.finish(slot);
+            }
+            self.post_finished(qp);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// It must be one of the slots, not posted, not in the chain, and with no packet.
+    #[inline(always)]
+    unsafe fn finish(&mut self, slot: *mut Slot) {
+        // SAFETY: the caller vouches for it.
+        unsafe { ((*slot).request.next, (*slot).is_given_up) = (self.finished.cast(), true) };
+        (self.finished, self.finished_count) = (slot, self.finished_count + 1);
     }
 
     /// Posts the finished buffers again, in one chain.
@@ -155,57 +173,67 @@ impl Receives {
         if self.is_changing() {
             self.let_former_size_go();
         }
-        self.posts = self.posts.wrapping_add(self.finished.len() as u8);
-        let entries = self.finished.iter().map(|&number| {
-            let slot = &mut self.slots[usize::from(number)];
-            slot.is_posted = true;
-            (number.into(), slot.buffer.address(), slot.buffer.raw().len())
-        });
-        // SAFETY: no packet refers to a finished buffer, and it stays by the invariant.
-        unsafe { qp.post_receives(entries) };
-        self.finished.clear();
+        self.posts = self.posts.wrapping_add(mem::take(&mut self.finished_count) as u8);
+        if let Some(first) = NonNull::new(mem::replace(&mut self.finished, ptr::null_mut())) {
+            // SAFETY: the chain's requests name buffers that nothing refers to, and which stay.
+            unsafe { qp.post_receives(first.as_ptr().cast()) };
+        }
     }
 
     #[cold]
     fn let_former_size_go(&mut self) {
-        let has_left = |number: &mut u16| !self.in_use.contains(&usize::from(*number));
-        for number in self.finished.extract_if(.., has_left).map(usize::from) {
-            self.leaving -= 1;
-            if number >= self.own {
-                self.slots[number].buffer = Buffer::default();
+        let mut next = mem::replace(&mut self.finished, ptr::null_mut());
+        self.finished_count = 0;
+        while !next.is_null() {
+            let (slot, number) =
+                (next, (next.addr() - self.slots.addr().get()) / size_of::<Slot>());
+            // SAFETY: it was in the chain, and so is not posted and has no packet.
+            unsafe {
+                next = (*slot).request.next.cast();
+                if self.in_use.contains(&number) {
+                    self.finish(slot);
+                    continue;
+                }
+                (*slot).is_given_up = false;
+                if number >= self.own {
+                    (*slot).buffer = Buffer::default();
+                }
             }
+            self.leaving -= 1;
         }
         if !self.is_changing() && !self.is_deep() {
             self.deep_entries = None;
         }
     }
 
-    /// Takes back a buffer whose receive has completed, and has `take` look at its bytes. If that fails,
-    /// nothing has changed.
+    /// Takes back a buffer whose receive has completed, and has `look` say what it holds. If that
+    /// fails, nothing has changed.
     #[inline(always)]
     pub(super) fn arrive<E>(
         &mut self,
         number: usize,
         len: usize,
-        take: impl FnOnce(&[u8]) -> Result<Keep, E>,
+        look: impl FnOnce(&[u8]) -> Result<Keep, E>,
     ) -> Result<(), E> {
-        let slot = &mut self.slots[number];
-        assert!(slot.is_posted);
-        let buffer = slot.buffer.raw();
-        let unread = NonNull::slice_from_raw_parts(buffer.cast(), len.min(buffer.len()));
-        let mut packet = Packet { unread, number: number as u16, is_loan: false };
-        // SAFETY: it is this one's.
-        let keep = take(unsafe { packet.unread() })?;
-        slot.is_posted = false;
-        let Keep::From { offset, is_loan } = keep else {
-            self.finished.push(packet.number);
-            return Ok(());
+        let slot = self.slot(number);
+        // SAFETY: the card has given the buffer back, and no packet stands for it yet.
+        let (bytes, keep) = unsafe {
+            assert!((*slot).is_given_up);
+            let bytes = &(*slot).buffer.raw().as_ref()[..len];
+            (bytes, look(bytes)?)
         };
-        packet.leave(unread.len() - offset);
-        packet.is_loan = is_loan;
-        match self.oldest.is_some() {
-            false => self.oldest = packet,
-            true => self.later.push_back(packet),
+        if let Keep::Nothing = keep {
+            // SAFETY: as above.
+            unsafe { self.finish(slot) };
+            return Ok(());
+        }
+        let packet =
+            Packet { unread: bytes[HEADER..].into(), slot, is_loan: matches!(keep, Keep::Loan) };
+        // SAFETY: it is one of the slots.
+        unsafe { (*slot).is_given_up = false };
+        match self.oldest.slot.is_null() {
+            true => self.oldest = packet,
+            false => self.later.push_back(packet),
         }
         Ok(())
     }
@@ -213,24 +241,27 @@ impl Receives {
     /// What is left of the oldest packet. It stays in place until [`finish_oldest`](Self::finish_oldest).
     #[inline(always)]
     pub(super) fn unread(&self) -> &[u8] {
-        // SAFETY: it is this one's.
-        unsafe { self.oldest.unread() }
+        // SAFETY: a packet stands for the buffer, or there are no bytes.
+        unsafe { self.oldest.unread.as_ref() }
     }
 
+    /// Leaves only the last `len` bytes of it.
     #[inline(always)]
     pub(super) fn leave_unread(&mut self, len: usize) {
-        self.oldest.leave(len);
+        let unread = self.unread();
+        self.oldest.unread = unread[unread.len() - len..].into();
     }
 
     /// Moves on if the oldest packet has been read to its end.
     #[inline(always)]
     pub(super) fn finish_oldest(&mut self) -> bool {
-        let is_read = self.oldest.unread.is_empty() && self.oldest.is_some();
+        let is_read = self.oldest.unread.is_empty() && !self.oldest.slot.is_null();
         if is_read {
-            self.finished.push(self.oldest.number);
-            match self.later.pop_front() {
-                None => self.oldest.number = Packet::NONE.number,
-                Some(next) => self.oldest = next,
+            let slot = mem::replace(&mut self.oldest.slot, ptr::null_mut());
+            // SAFETY: its packet is gone.
+            unsafe { self.finish(slot) };
+            if let Some(next) = self.later.pop_front() {
+                self.oldest = next;
             }
         }
         is_read
@@ -248,17 +279,18 @@ impl Receives {
 
     /// The packets that are kept.
     pub(super) fn waiting(&self) -> usize {
-        self.later.len() + usize::from(self.oldest.is_some())
+        self.later.len() + usize::from(!self.oldest.slot.is_null())
     }
 
     #[inline(always)]
     pub(super) fn finished(&self) -> usize {
-        self.finished.len()
+        self.finished_count
     }
 }
 
-/// What of a packet is still to be read.
-pub(super) enum Keep {
-    Nothing,
-    From { offset: usize, is_loan: bool },
+impl Drop for Receives {
+    fn drop(&mut self) {
+        // SAFETY: `new` leaked it, and the queue pair is gone.
+        drop(unsafe { Box::from_raw(self.slots.as_ptr()) });
+    }
 }

@@ -49,7 +49,9 @@ impl<'a> Device<'a> {
     ) -> Result<[Process; 2]> {
         let ([mut client, mut server], cores) = (commands, self.host.cores);
         let address = self.fresh_address();
-        server.args(["bench", "serve", &address, "--idle=spin", &format!("--core={}", cores[1])]);
+        // perftest's server sleeps through reads too, and a spinning one slows a core that it shares.
+        let idle = if arguments.contains("--op=read") { "--idle=sleep" } else { "--idle=spin" };
+        server.args(["bench", "serve", &address, idle, &format!("--core={}", cores[1])]);
         let config = config.map(|path| format!("--config={}", path.display()));
         let mut server = Process::start(server.args(&config), PATIENCE)?;
         server.read_line()?;
