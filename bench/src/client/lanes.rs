@@ -4,7 +4,9 @@
 //! Operations are numbered from 0 over all the lanes. Since the turns are strict and each lane
 //! answers in order, an answer's number follows from its lane's count.
 
-use sidelane::{ConnId, Context, Error, Message, Outcome, PerConnection, RemoteWindow};
+use std::cell::Cell;
+
+use sidelane::{Buf, ConnId, Context, Error, Message, Outcome, PerConnection, RemoteWindow};
 
 use crate::payload::{Pattern, Target};
 use crate::protocol::{Terms, call_payload, send_payload, write_payload};
@@ -38,6 +40,8 @@ pub(super) struct Lanes {
     in_flight: u64,
     most_in_flight: u64,
     most_on_a_lane: u64,
+    /// The buffer of the last read, for the next.
+    spare: Cell<Option<Buf>>,
     pub(super) errors: u64,
     pub(super) failure: Option<Error>,
 }
@@ -61,6 +65,7 @@ impl Lanes {
             } else {
                 u64::MAX
             },
+            spare: Cell::default(),
             errors: 0,
             failure: None,
         }
@@ -126,7 +131,7 @@ impl Lanes {
             Op::Write => write_payload(cx, (window, slot), self.pattern, sequence, self.notifies),
             Op::Read => {
                 // Whatever the buffer held before must not pass for the answer.
-                let mut buf = cx.alloc(terms.size)?;
+                let mut buf = self.spare.take().map_or_else(|| cx.alloc(terms.size), Ok)?;
                 self.pattern.fill(&mut buf, 0);
                 Ok(cx.read(window, slot * terms.size, buf, sequence)?)
             }
@@ -175,7 +180,11 @@ impl Lanes {
         outcome: Outcome,
     ) -> Option<u64> {
         let is_right = match outcome {
-            Outcome::Read(buf) => self.pattern.holds(&buf, self.terms.slot(token) as u64 + 1),
+            Outcome::Read(buf) => {
+                let is_right = self.pattern.holds(&buf, self.terms.slot(token) as u64 + 1);
+                self.spare.set(Some(buf));
+                is_right
+            }
             Outcome::Previous(value) => value == token - 1,
             _ if self.terms.mode == Mode::Stream && !self.terms.verify => true,
             _ => return None,

@@ -106,7 +106,7 @@ impl Connections {
             return;
         };
         let (conn, link) = (*id, &mut **link);
-        while let Some((token, result)) = link.take_done() {
+        while let Some((token, result)) = link.take_done(&mut self.account.pool) {
             self.events.push_back(Event::Done { conn, token, result });
         }
         if link.transfer(0).is_some() {

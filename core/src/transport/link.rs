@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sidelane_mempool::Mapping;
+use sidelane_mempool::{Mapping, Pool};
 
 use super::{AnyLink, WatchedWord};
 use crate::memory::{Charged, PoolId, Shortage, Tab, Transfer};
@@ -120,8 +120,8 @@ pub(crate) trait Link: Send {
 
     fn has_operations(&self) -> bool;
 
-    /// The oldest operation's token and result, if it has ended.
-    fn take_done(&mut self) -> Option<(u64, Result<Outcome>)>;
+    /// The oldest operation's token and result, if it has ended. A write's buffer is recycled.
+    fn take_done(&mut self, pool: &mut Pool) -> Option<(u64, Result<Outcome>)>;
 
     fn begin_transfer(&mut self, transfer: Transfer);
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use sidelane_mempool::Mapping;
+use sidelane_mempool::{Mapping, Pool};
 
 use super::frames::Frames;
 use super::layout::{LINE, Words};
@@ -361,7 +361,7 @@ impl transport::Link for Link {
     }
 
     #[inline]
-    fn take_done(&mut self) -> Option<(u64, Result<Outcome>)> {
+    fn take_done(&mut self, _pool: &mut Pool) -> Option<(u64, Result<Outcome>)> {
         self.details.done.pop_front()
     }
 

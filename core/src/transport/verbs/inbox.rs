@@ -262,7 +262,7 @@ impl Inbox {
             return Err("a loan is not marked in its packet");
         }
         let Some(Outcome::Read(buf)) =
-            PostedOperation::take_if_complete(&mut self.fetches, packets)
+            PostedOperation::take_if_complete(&mut self.fetches, packets, drop)
         else {
             return Ok(None);
         };

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use sidelane_mempool::Pool;
+
 use super::card::Granted;
 use super::completions::Completion;
 use super::credit::Credit;
@@ -351,11 +353,13 @@ impl transport::Link for Link {
     }
 
     #[inline]
-    fn take_done(&mut self) -> Option<(u64, Result<Outcome>)> {
+    fn take_done(&mut self, pool: &mut Pool) -> Option<(u64, Result<Outcome>)> {
         let token = self.operations.get(self.abandoned)?.token;
         if self.abandoned == 0
             && let Some(outcome) =
-                PostedOperation::take_if_complete(&mut self.operations, &self.packets)
+                PostedOperation::take_if_complete(&mut self.operations, &self.packets, |buf| {
+                    pool.recycle(buf)
+                })
         {
             return Some((token, Ok(outcome)));
         }

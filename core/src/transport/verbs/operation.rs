@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 use super::landing::{Reader, Sink};
 use super::packet_queue::{CHUNK, PacketQueue};
 use super::request::{KeyedAddress, Verb};
-use crate::Outcome;
 use crate::transport::Action;
+use crate::{Outcome, SharedBuf};
 
 pub(super) struct PostedOperation {
     /// For an operation of the application's. The time is in milliseconds.
@@ -91,17 +91,22 @@ impl PostedOperation {
         self.is_posted()
     }
 
-    /// Removes the oldest operation if it has completed, and returns what it came to.
+    /// Removes the oldest operation if it has completed, and returns what it came to. `written` gets a
+    /// write's buffer.
     #[inline]
     pub(super) fn take_if_complete(
         queue: &mut VecDeque<Self>,
         packets: &PacketQueue,
+        written: impl FnOnce(SharedBuf),
     ) -> Option<Outcome> {
         queue.front()?.last_request.filter(|request| packets.qp.has_completed(*request))?;
         let Self { action, serial, .. } = queue.pop_front()?;
         Some(match action {
             Action::Read(buf) => Outcome::Read(buf),
-            Action::Write(_) => Outcome::Written,
+            Action::Write(source) => {
+                written(source);
+                Outcome::Written
+            }
             Action::CompareSwap { .. } | Action::FetchAdd(_) => {
                 Outcome::Previous(packets.result(serial))
             }

@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::ops::Range;
 
 use super::buffers::Buffer;
 use super::credit::Credit;
@@ -20,7 +21,7 @@ use crate::wire::frame::{self, Frame, Grant, MAX_HEADER, WORD};
 /// A packet that is closed to further frames, and has yet to be posted.
 struct Sealed {
     buffer: Buffer,
-    len: usize,
+    len: u32,
     cargo: Cargo,
 }
 
@@ -28,7 +29,7 @@ enum Cargo {
     Frames,
     Loan,
     /// A grant that waits for its registration, and where its body is.
-    Grant(Grant, usize),
+    Grant(u8),
     Last,
 }
 
@@ -158,10 +159,17 @@ impl Outbox {
         frame.header_len <= MAX_HEADER && frame.body_len <= self.longest as usize
     }
 
+    /// Where the frame's content would go.
+    #[inline(always)]
+    fn content(&self, frame: Frame) -> Range<usize> {
+        let start = self.cursor() + WORD;
+        start..start + frame.content_len()
+    }
+
     /// Whether a frame that it [takes](Self::takes) fits in what is left of the open packet.
     #[inline(always)]
     pub(super) fn fits(&self, frame: Frame) -> bool {
-        self.cursor() + WORD + frame.content_len() <= self.open.len()
+        self.content(frame).end <= self.open.len()
     }
 
     /// Seals the open packet and opens one for such a body, if there is room. More frames are likely
@@ -184,8 +192,8 @@ impl Outbox {
     /// Room for the content of a frame that [fits](Self::fits).
     #[inline(always)]
     pub(super) fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
-        let start = self.cursor() + WORD;
-        self.open.get_mut(start..start + frame.content_len())
+        let content = self.content(frame);
+        self.open.get_mut(content)
     }
 
     #[inline(always)]
@@ -197,8 +205,8 @@ impl Outbox {
 
     fn seal(&mut self, cargo: Cargo) {
         if !self.is_open_empty() {
-            let (buffer, len) = (mem::take(&mut self.open), self.cursor());
-            self.cursor = HEADER as u32;
+            let buffer = mem::take(&mut self.open);
+            let len = mem::replace(&mut self.cursor, HEADER as u32);
             self.sealed.push_back(Sealed { buffer, len, cargo });
         }
     }
@@ -267,7 +275,7 @@ impl Outbox {
         self.put_alone(
             packets,
             (frame::GRANT, header, &grant.encode()),
-            Cargo::Grant(grant, body_at),
+            Cargo::Grant(body_at as u8),
         );
     }
 
@@ -278,10 +286,11 @@ impl Outbox {
     /// Fills in the oldest waiting grant.
     pub(super) fn complete_grant(&mut self, start: KeyedAddress) {
         for sealed in &mut self.sealed {
-            if let Cargo::Grant(mut grant, body_at) = sealed.cargo {
+            if let Cargo::Grant(body_at) = sealed.cargo {
+                let body = &mut sealed.buffer[body_at.into()..sealed.len as usize];
+                let mut grant = Grant::decode(body).expect("it was written here");
                 (grant.key.address, grant.key.rkey) = (start.address, start.key);
-                let body = grant.encode();
-                sealed.buffer[body_at..][..body.len()].copy_from_slice(&body);
+                body.copy_from_slice(&grant.encode());
                 return sealed.cargo = Cargo::Frames;
             }
         }
@@ -327,7 +336,7 @@ impl Outbox {
             }
             match self.sealed.front() {
                 Some(Sealed { cargo: Cargo::Grant(..), .. }) => return,
-                Some(oldest) if self.credit.admits(oldest.len > self.short_len()) => {
+                Some(oldest) if self.credit.admits(oldest.len as usize > self.short_len()) => {
                     self.stage_oldest(packets, next)
                 }
                 _ if self.credit.must_fill() => self.stage_header(packets, next),
@@ -341,7 +350,7 @@ impl Outbox {
 
     fn stage_oldest(&mut self, packets: &mut PacketQueue, next: &mut Header) {
         let Some(Sealed { mut buffer, len, cargo }) = self.sealed.pop_front() else { return };
-        let mut header = mem::take(next);
+        let (mut header, len) = (mem::take(next), len as usize);
         header.flags.set(Flags::LOAN, matches!(cargo, Cargo::Loan));
         if len > self.short_len() {
             header.flags |= Flags::WANTS_DEPTH;

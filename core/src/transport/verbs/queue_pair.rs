@@ -32,7 +32,7 @@ pub(super) const SIGNAL_EVERY: usize = 16;
 /// Tried in turn after the wish, since no attribute says what a card takes.
 const SMALLER_INLINE: [u32; 4] = [124, 80, 48, 0];
 /// The requests that are posted together at first, and once there is one-sided work.
-const SHORT_CHAIN: usize = 4;
+const SHORT_CHAIN: usize = 3;
 const LONG_CHAIN: usize = 32;
 /// siw hands TCP the very pages of an unsignalled request of this length, and may count it as
 /// complete while TCP still has them.

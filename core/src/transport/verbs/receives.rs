@@ -1,12 +1,11 @@
 //! A link's receive buffers. Each is with the card, or holds a packet that waits to be read, or is
 //! finished and waits to be posted again with others. Its request is filled in once.
 //!
-//! Invariant: a buffer is referred to only while a [`Packet`] stands for it, and none does while
+//! Invariant: a buffer is referred to only while it holds a packet, and it holds none while
 //! it is finished or posted. It is not dropped while it is posted, until the queue pair has been
 //! destroyed. The slots never move, and are reached through `slots` alone.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
@@ -25,6 +24,9 @@ struct Slot {
     buffer: Buffer,
     /// It is finished or posted.
     is_given_up: bool,
+    /// Those of its packet, while that waits behind the oldest.
+    len: u32,
+    is_loan: bool,
 }
 
 /// A buffer that the card has filled.
@@ -45,7 +47,9 @@ pub(super) enum Keep {
 pub(super) struct Receives {
     /// It is here as soon as it has arrived, so a lone packet passes through no queue.
     oldest: Packet,
-    later: VecDeque<Packet>,
+    /// The first and last of the others, which are chained in order.
+    later: (*mut Slot, *mut Slot),
+    later_count: usize,
     finished: *mut Slot,
     finished_count: usize,
     /// The connection's own buffers, and then places for those of a deep window.
@@ -70,12 +74,20 @@ impl Receives {
         buffers.resize_with(slots, Buffer::default);
         // SAFETY: zero is valid for C structs of integers and pointers.
         let slot = |buffer| unsafe {
-            Slot { request: mem::zeroed(), entry: mem::zeroed(), buffer, is_given_up: false }
+            Slot {
+                request: mem::zeroed(),
+                entry: mem::zeroed(),
+                buffer,
+                is_given_up: false,
+                len: 0,
+                is_loan: false,
+            }
         };
         let unread = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
         Self {
             oldest: Packet { unread, slot: ptr::null_mut(), is_loan: false },
-            later: VecDeque::with_capacity(slots),
+            later: (ptr::null_mut(), ptr::null_mut()),
+            later_count: 0,
             finished: ptr::null_mut(),
             finished_count: 0,
             slots: Box::leak(buffers.into_iter().map(slot).collect::<Box<[_]>>()).into(),
@@ -233,9 +245,35 @@ impl Receives {
         unsafe { (*slot).is_given_up = false };
         match self.oldest.slot.is_null() {
             true => self.oldest = packet,
-            false => self.later.push_back(packet),
+            false => self.push_later(packet),
         }
         Ok(())
+    }
+
+    #[inline]
+    fn push_later(&mut self, Packet { unread, slot, is_loan }: Packet) {
+        // SAFETY: both are slots with packets, whose requests are in no other chain.
+        unsafe {
+            ((*slot).len, (*slot).is_loan) = (unread.len() as u32, is_loan);
+            match self.later_count {
+                0 => self.later.0 = slot,
+                _ => (*self.later.1).request.next = slot.cast(),
+            }
+        }
+        (self.later.1, self.later_count) = (slot, self.later_count + 1);
+    }
+
+    #[inline]
+    fn pop_later(&mut self) -> Option<Packet> {
+        self.later_count = self.later_count.checked_sub(1)?;
+        let slot = self.later.0;
+        // SAFETY: it is a slot whose packet has so many bytes after its header.
+        unsafe {
+            self.later.0 = (*slot).request.next.cast();
+            let start = (*slot).buffer.raw().cast::<u8>().add(HEADER);
+            let unread = NonNull::slice_from_raw_parts(start, (*slot).len as usize);
+            Some(Packet { unread, slot, is_loan: (*slot).is_loan })
+        }
     }
 
     /// What is left of the oldest packet. It stays in place until [`finish_oldest`](Self::finish_oldest).
@@ -260,7 +298,7 @@ impl Receives {
             let slot = mem::replace(&mut self.oldest.slot, ptr::null_mut());
             // SAFETY: its packet is gone.
             unsafe { self.finish(slot) };
-            if let Some(next) = self.later.pop_front() {
+            if let Some(next) = self.pop_later() {
                 self.oldest = next;
             }
         }
@@ -274,12 +312,12 @@ impl Receives {
 
     #[inline(always)]
     pub(super) fn has_unread(&self) -> bool {
-        !self.oldest.unread.is_empty() || !self.later.is_empty()
+        !self.oldest.unread.is_empty() || self.later_count > 0
     }
 
     /// The packets that are kept.
     pub(super) fn waiting(&self) -> usize {
-        self.later.len() + usize::from(!self.oldest.slot.is_null())
+        self.later_count + usize::from(!self.oldest.slot.is_null())
     }
 
     #[inline(always)]

@@ -11,7 +11,7 @@ pub(super) const CONTROL_SLOTS: usize = 4;
 const LEAST_CHAIN: usize = 16;
 /// So many of an endpoint's connections on a card get the configured sizes. With the rest lean, a
 /// thousand fit in the completion queue, and in 64 MiB.
-const ROOMY_CONNECTIONS: usize = 48;
+const ROOMY_CONNECTIONS: usize = 32;
 const LEAN_CREDITS: usize = 3;
 /// Fills the 256 bytes that mlx5 can take with the doorbell itself.
 const ROOMY_INLINE: u32 = 220;
@@ -62,9 +62,10 @@ impl Sizes {
         2 * self.credits
     }
 
-    /// One more than the credits collects frames while there is none. A lean connection shares that.
+    /// One more than the credits collects frames while there is none. A lean connection has the one
+    /// that ensures progress, and otherwise uses shared ones.
     pub(super) fn send_buffers(self) -> usize {
-        self.credits + usize::from(!self.is_lean)
+        if self.is_lean { 1 } else { self.credits + 1 }
     }
 
     pub(super) fn send_slots(self) -> usize {

@@ -189,9 +189,9 @@ fn frozen_peers_leave_a_healthy_one_its_depth(net: &Net) {
 
 fn one_of_many_connections_does_everything(net: &Net) {
     tap::install();
-    // Room for 48 connections of 76 entries, 16 of 29 and a deep window. 64 of the former would not fit.
-    let (mut client, _, server) = net.pair("rdma.completion_queue=4136", offer_a_window);
-    let last = (1..64).map(|_| client.dial(&server.address)).last().unwrap();
+    // Room for 32 connections of 76 entries, 8 of 29 and a deep window. 40 of the former would not fit.
+    let (mut client, _, server) = net.pair("rdma.completion_queue=2688", offer_a_window);
+    let last = (1..40).map(|_| client.dial(&server.address)).last().unwrap();
     exchange_until_deep(&mut client, last);
     for len in [0, 32, 2 * KIB, 8 * KIB, 100 * KIB] {
         let bodies = Vec::from_iter((0..30).map(|seed| payload(len, seed)));
