@@ -1,14 +1,20 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use sidelane_polling::cycles;
+
 const CALIBRATION: Duration = Duration::from_millis(20);
 const FRACTION_BITS: u32 = 32;
 const ONE: u64 = 1 << FRACTION_BITS;
+/// A monotonic clock that takes this many nanoseconds to read would be much of what it measures.
+const TOO_SLOW: f64 = 500.0;
 
-/// The cheapest steady clock of the host: the CPU's counter where that is dependable.
+/// The cheapest steady clock of the host: the CPU's counter where that is dependable, or where the
+/// monotonic clock is too slow to use.
 #[derive(Clone, Debug)]
 pub struct Clock {
-    source: quanta::Clock,
+    /// `None` for the CPU's counter where nothing vouches for it. A run reports how far it drifted.
+    source: Option<quanta::Clock>,
     start: u64,
     /// In fixed point.
     nanos_per_tick: u64,
@@ -22,7 +28,11 @@ impl Clock {
             let source = quanta::Clock::new();
             let nanos_per_tick =
                 if is_monotonic(&source) { ONE } else { measure_tick(|| source.raw()) };
-            Self { start: source.raw(), source, nanos_per_tick }
+            let usual = Self { start: source.raw(), source: Some(source), nanos_per_tick };
+            if usual.name() != "monotonic" || usual.cost() < TOO_SLOW {
+                return usual;
+            }
+            Self { source: None, start: cycles(), nanos_per_tick: measure_tick(cycles) }
         };
         FIRST.get_or_init(calibrated).clone()
     }
@@ -30,13 +40,14 @@ impl Clock {
     /// Nanoseconds since the first clock was made.
     #[inline]
     pub fn now(&self) -> u64 {
-        let ticks = self.source.raw().saturating_sub(self.start);
+        let ticks =
+            self.source.as_ref().map_or_else(cycles, quanta::Clock::raw).saturating_sub(self.start);
         ((u128::from(ticks) * u128::from(self.nanos_per_tick)) >> FRACTION_BITS) as u64
     }
 
     /// `"cpu counter"` or `"monotonic"`.
     pub fn name(&self) -> &'static str {
-        if is_monotonic(&self.source) { "monotonic" } else { "cpu counter" }
+        if self.source.as_ref().is_some_and(is_monotonic) { "monotonic" } else { "cpu counter" }
     }
 
     /// Measures what one reading costs, in nanoseconds.
