@@ -125,10 +125,8 @@ fn row_3_killed_receivers_leak_nothing(net: &Net) {
         receiver.kill();
         assert!(matches!(sender.closed(conn), CloseReason::PeerLost(_)));
     };
-    // The first opens the device, which stays open with its shared buffers.
-    let (free, shared) =
-        (sender.pool_free(), usize::from(net.transport == sidelane::Transport::Rdma));
-    let mappings = resources(std::process::id()).1 + shared;
+    // The first opens the device, which stays open.
+    let (free, mappings) = (sender.pool_free(), resources(std::process::id()).1);
     cycle(&mut sender);
     let is_tidy = |sender: &mut Node| {
         (sender.turn(), sender.pool_free(), resources(std::process::id()).1) == (0, free, mappings)

@@ -28,6 +28,16 @@ pub(super) struct Buffers {
     /// A bit for each buffer. The lowest is taken first, so that few are in the caches.
     free: Box<[AtomicU64]>,
     free_count: AtomicUsize,
+    /// One for each buffer, which only its holder touches.
+    traces: Box<[Trace]>,
+}
+
+/// Who last had a buffer, and how many of its bytes they may have filled. A packet's padding is
+/// sent as it lies, so the next user must not find those.
+#[derive(Default)]
+struct Trace {
+    user: AtomicU64,
+    len: AtomicUsize,
 }
 
 impl Buffers {
@@ -46,6 +56,7 @@ impl Buffers {
             count,
             free: (0..count).step_by(64).map(|first| bits_from(first).into()).collect(),
             free_count: count.into(),
+            traces: (0..count).map(|_| Trace::default()).collect(),
         }))
     }
 
@@ -75,7 +86,8 @@ impl Buffers {
         self.memory.memory.write(self.word_offset(number), &word);
     }
 
-    pub(super) fn take(self: &Arc<Self>) -> Option<Buffer> {
+    /// It holds no other user's bytes, and seems empty until [`Buffer::limit_to`].
+    pub(super) fn take(self: &Arc<Self>, user: u64) -> Option<Buffer> {
         let number = self.free.iter().enumerate().find_map(|(at, word)| {
             let without_lowest = |bits: u64| bits.checked_sub(1).map(|below| bits & below);
             let bits = word.fetch_update(Acquire, Relaxed, without_lowest).ok()?;
@@ -83,13 +95,21 @@ impl Buffers {
         })?;
         self.free_count.fetch_sub(1, Relaxed);
         let offset = number * self.buffer_len;
-        Some(Buffer {
+        let mut buffer = Buffer {
             start: NonNull::new(self.memory.memory.as_ptr().wrapping_add(offset))?,
-            len: self.buffer_len,
+            len: 0,
             key: self.memory.local_at(0).key,
             number: number as u32,
             home: Some(self.clone()),
-        })
+        };
+        let trace = &self.traces[number];
+        if trace.user.load(Relaxed) != user {
+            buffer.len = trace.len.swap(0, Relaxed);
+            buffer.fill(0);
+            buffer.len = 0;
+            trace.user.store(user, Relaxed);
+        }
+        Some(buffer)
     }
 }
 
@@ -125,9 +145,13 @@ impl Buffer {
         NonNull::slice_from_raw_parts(self.start, self.len)
     }
 
-    /// Has it seem no longer than `len`, in place of any earlier limit.
+    /// Has it be `len` bytes long, or as long as it can be.
     pub(super) fn limit_to(&mut self, len: usize) {
-        self.len = self.home.as_ref().map_or(0, |home| home.buffer_len.min(len));
+        if let Some(home) = &self.home {
+            self.len = home.buffer_len.min(len);
+            let touched = &home.traces[self.number as usize].len;
+            touched.store(touched.load(Relaxed).max(self.len), Relaxed);
+        }
     }
 
     pub(super) fn is_from(&self, buffers: &Arc<Buffers>) -> bool {

@@ -167,8 +167,8 @@ impl CardQueue {
     }
 
     /// A shared buffer to send from, if one is free.
-    pub(super) fn send_buffer(&self) -> Option<Buffer> {
-        self.shared.as_ref()?.take()
+    pub(super) fn send_buffer(&self, user: u64) -> Option<Buffer> {
+        self.shared.as_ref()?.take(user)
     }
 
     /// Whether a peer that asked for a deep window would get one.
@@ -176,10 +176,10 @@ impl CardQueue {
         self.shared.as_ref().is_some_and(|shared| Demand::Shown.is_met_by(shared))
     }
 
-    pub(super) fn deep_window(self: &Arc<Self>, demand: Demand) -> Option<DeepWindow> {
+    pub(super) fn deep_window(self: &Arc<Self>, demand: Demand, user: u64) -> Option<DeepWindow> {
         let shared = self.shared.as_ref().filter(|shared| demand.is_met_by(shared))?;
         let entries = self.reserve(DEEP_RECEIVES).ok()?;
-        let buffers = (0..DEEP_RECEIVES).map(|_| shared.take()).collect::<Option<_>>()?;
+        let buffers = (0..DEEP_RECEIVES).map(|_| shared.take(user)).collect::<Option<_>>()?;
         Some(DeepWindow { buffers, entries })
     }
 

@@ -59,6 +59,16 @@ impl Completion<'_> {
         if self.is_arrival() { unsafe { (*self.0.as_ptr()).byte_len as usize } } else { 0 }
     }
 
+    /// The same, if they came by a SEND. A WRITE with immediate data has a length too, but leaves
+    /// the receive's buffer as it was.
+    #[inline(always)]
+    pub(super) fn sent_len(self) -> usize {
+        // SAFETY: it is written for a success.
+        let is_send =
+            self.is_arrival() && unsafe { (*self.0.as_ptr()).opcode } == opcode::IBV_WC_RECV;
+        if is_send { self.len() } else { 0 }
+    }
+
     /// The immediate data of a WRITE that has arrived.
     #[inline(always)]
     pub(super) fn word(self) -> Option<u32> {

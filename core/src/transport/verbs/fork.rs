@@ -3,7 +3,7 @@
 //! librdmacm opens each device once, and a child inherits those contexts. They are of no use to it:
 //! the kernel refuses some of its commands on them, and a card's doorbells are not mapped.
 //!
-//! Invariant: a context that is opened here is never closed, as librdmacm's are not.
+//! Invariant: a context that is opened here is never closed.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -40,8 +40,13 @@ pub(super) unsafe fn usable(context: *mut sys::ibv_context) -> io::Result<*mut s
         return Ok(context);
     }
     let mut reopened = lock(REOPENED.get());
-    if let Some(own) = reopened.get(&context.addr()) {
-        return Ok(ptr::with_exposed_provenance_mut(*own));
+    let known = reopened.get(&context.addr());
+    // A context of a device that was added later can have the address of a removed one's.
+    if let Some(own) = known.map(|own| ptr::with_exposed_provenance_mut::<sys::ibv_context>(*own))
+        // SAFETY: both are open.
+        && unsafe { (*own).device == (*context).device }
+    {
+        return Ok(own);
     }
     // SAFETY: an open context keeps its device.
     let own =

@@ -198,7 +198,7 @@ impl Inbox {
         self.unwanted_since = None;
         if !packets.receives.is_deep()
             && self.can_resize(packets)
-            && let Some(window) = packets.card.deep_window(Demand::Shown)
+            && let Some(window) = packets.card.deep_window(Demand::Shown, packets.user)
         {
             self.resize(packets, |packets| packets.use_deep_window(window));
         }

@@ -96,9 +96,9 @@ impl Link {
             self.outbox.take_credits(Header::plain_credits(packet).ok_or(())?).map_err(drop)?;
             Ok::<_, ()>(Keep::Frames)
         };
-        match self.packets.receives.arrive(number, completion.len(), take) {
+        match self.packets.receives.arrive(number, completion.sent_len(), take) {
             Ok(()) => self.outbox.has_unposted() || self.outbox.has_loans(),
-            Err(()) => self.take_other_packet(number, completion.len()),
+            Err(()) => self.take_other_packet(number, completion.sent_len()),
         }
     }
 

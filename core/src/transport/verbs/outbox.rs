@@ -33,7 +33,8 @@ enum Cargo {
     Last,
 }
 
-/// A buffer that the card may be reading, until its request completes or its packet is acknowledged.
+/// A buffer that the card may be reading, until its request completes. The peer's word that it has the
+/// packet frees only the connection's own, which can hold nothing that is not for that peer.
 struct Posted {
     buffer: Buffer,
     request: u64,
@@ -74,13 +75,13 @@ pub(super) struct Outbox {
 impl Outbox {
     pub(super) fn new(packets: &PacketQueue, credit: Credit, credits: usize, terms: Terms) -> Self {
         let mut spare = Vec::with_capacity(packets.sizes.send_buffers() + 1);
-        spare.extend(std::iter::from_fn(|| packets.own_buffers.take()));
+        spare.extend(std::iter::from_fn(|| packets.own_buffers.take(packets.user)));
         let most_packets = if credit.adapts() { DEEP_RECEIVES } else { credits + 1 };
         let mut outbox = Self {
             cursor: HEADER as u32,
             credit,
             sealed: VecDeque::with_capacity(most_packets),
-            posted: VecDeque::with_capacity(most_packets),
+            posted: VecDeque::with_capacity(packets.sizes.send_slots()),
             spare,
             loans: VecDeque::with_capacity(credits + 1),
             most_loans: credits + 1,
@@ -139,7 +140,7 @@ impl Outbox {
         }
         self.recycle(packets);
         if self.spare.is_empty() && (self.open.is_empty() || !self.is_open_empty()) {
-            self.spare.extend(packets.card.send_buffer());
+            self.spare.extend(packets.card.send_buffer(packets.user));
             return !self.spare.is_empty();
         }
         true
@@ -181,7 +182,8 @@ impl Outbox {
         }
         let wants_long =
             in_burst || !self.credit.admits_partial() || body_len > self.terms.small_message;
-        let long = (self.credit.is_deep() && wants_long).then(|| packets.card.send_buffer());
+        let long =
+            (self.credit.is_deep() && wants_long).then(|| packets.card.send_buffer(packets.user));
         if let Some(buffer) = long.flatten().or_else(|| self.spare.pop()) {
             let unused = mem::replace(&mut self.open, buffer);
             self.put_by(packets, unused);
@@ -221,20 +223,36 @@ impl Outbox {
     /// Takes back the buffers that the card has finished with.
     #[inline]
     pub(super) fn recycle(&mut self, packets: &PacketQueue) {
-        while let Some(&Posted { request, packet, .. }) = self.posted.front()
-            && (packet <= self.credit.acknowledged() || packets.qp.has_completed(request))
+        while let Some(Posted { buffer, request, packet }) = self.posted.front()
+            && (packets.qp.has_completed(*request)
+                || *packet <= self.credit.acknowledged() && buffer.is_from(&packets.own_buffers))
             && let Some(Posted { buffer, .. }) = self.posted.pop_front()
         {
             self.put_by(packets, buffer);
         }
     }
 
-    /// Gives back the shared buffers that hold no packet.
+    /// Gives back the shared buffers that the card does not have. A packet that waits for credit,
+    /// as it would for as long as the peer is frozen, moves to one of the connection's own.
     pub(super) fn release_unused(&mut self, packets: &PacketQueue) {
         self.recycle(packets);
         self.spare.retain(|buffer| buffer.is_from(&packets.own_buffers));
-        if self.is_open_empty() && !self.open.is_from(&packets.own_buffers) {
+        let (short_len, is_open_empty) = (self.short_len(), self.is_open_empty());
+        if is_open_empty && !self.open.is_from(&packets.own_buffers) {
             self.open = Buffer::default();
+        }
+        let newest = match is_open_empty {
+            true => self.sealed.back_mut().map(|sealed| &mut sealed.buffer),
+            false => Some(&mut self.open),
+        };
+        if let Some(waiting) = newest
+            && waiting.len() == short_len
+            && !waiting.is_from(&packets.own_buffers)
+            && let Some(mut own) = self.spare.pop()
+        {
+            own.limit_to(short_len);
+            own.copy_from_slice(waiting);
+            *waiting = own;
         }
     }
 
@@ -358,7 +376,8 @@ impl Outbox {
         buffer[..HEADER].copy_from_slice(&header.encode());
         self.recycle(packets);
         // Its credit may be long in coming, and somebody may need the buffer before then.
-        let is_needed = self.spare.is_empty() || !buffer.is_from(&packets.own_buffers);
+        let is_own = |buffer: &Buffer| buffer.is_from(&packets.own_buffers);
+        let is_needed = !is_own(&buffer) || !self.spare.iter().any(is_own);
         let is_last = matches!(cargo, Cargo::Last);
         packets.stage_send(&buffer, len, is_needed || is_last);
         self.credit.spend();

@@ -15,7 +15,7 @@ use super::queue_pair::{QueuePair, Room};
 use super::receives::Receives;
 use super::request::{KeyedAddress, Verb};
 use super::sizes::{CONTROL_SLOTS, Sizes};
-use crate::base::Ticket;
+use crate::base::{Ticket, next_serial};
 use crate::transport::Offer;
 use crate::{CloseReason, Result};
 
@@ -29,6 +29,8 @@ pub(super) struct PacketQueue {
     /// Those that `receives` leaves are for sending. It has a word for each operation's result, and
     /// then one for each slot of the send queue.
     pub(super) own_buffers: Arc<Buffers>,
+    /// Its name among the users of buffers.
+    pub(super) user: u64,
     landing: Option<Box<Landing>>,
     pub(super) sizes: Sizes,
     pub(super) card: Arc<CardQueue>,
@@ -51,22 +53,24 @@ impl PacketQueue {
             (receives + sizes.send_buffers(), sizes.buffer_len()),
             sizes.operations + sends,
         )?;
+        let user = next_serial();
         let land = || Landing::new(&card.domain, &offer.local).map(Box::new);
         let landing = card.domain.is_iwarp.then(land).transpose()?;
         let room = Room { sends, receives: sizes.receive_slots(), inline: sizes.inline() };
         let mut queue = Self {
             qp: QueuePair::new(id, (&card.domain, &card.queue), room, offer.conn.index())?,
             receives: Receives::new(
-                std::iter::from_fn(|| own_buffers.take()).take(receives),
+                std::iter::from_fn(|| own_buffers.take(user)).take(receives),
                 room.receives,
             ),
             own_buffers,
+            user,
             landing,
             sizes,
             card: card.clone(),
             _counted: counted,
         };
-        match sizes.adapts.then(|| card.deep_window(Demand::Expected)).flatten() {
+        match sizes.adapts.then(|| card.deep_window(Demand::Expected, user)).flatten() {
             Some(window) => queue.use_deep_window(window),
             None => queue.use_own_buffers(),
         }

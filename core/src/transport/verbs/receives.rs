@@ -156,6 +156,7 @@ impl Receives {
         unsafe {
             for number in slots {
                 let slot = self.slot(number);
+                (*slot).buffer.limit_to(usize::MAX);
                 (*slot).entry = (*slot).buffer.address().entry((*slot).buffer.raw().len());
                 (*slot).request.wr_id = qp.receive_id(number);
                 ((*slot).request.sg_list, (*slot).request.num_sge) = (&raw mut (*slot).entry, 1);
@@ -231,7 +232,7 @@ impl Receives {
         // SAFETY: the card has given the buffer back, and no packet stands for it yet.
         let (bytes, keep) = unsafe {
             assert!((*slot).is_given_up);
-            let bytes = &(*slot).buffer.raw().as_ref()[..len];
+            let bytes = (*slot).buffer.raw().as_ref().get(..len).unwrap_or_default();
             (bytes, look(bytes)?)
         };
         if let Keep::Nothing = keep {

@@ -15,7 +15,10 @@ tests! {
         scattered_pieces_and_receives_are_posted_in_chains,
         a_deep_window_goes_to_whoever_is_busy,
         frozen_peers_leave_a_healthy_one_its_depth,
-        one_of_many_connections_does_everything;
+        one_of_many_connections_does_everything,
+        frozen_peers_of_lean_connections_hold_no_shared_buffer,
+        a_shared_buffer_brings_nothing_from_its_last_connection,
+        a_write_that_takes_a_receive_is_no_packet;
 }
 
 /// The default pool, and so the default buffers.
@@ -163,9 +166,9 @@ fn frozen_peers_leave_a_healthy_one_its_depth(net: &Net) {
     tap::install();
     let (mut client, healthy, server) = net.pair(DEFAULTS, Node::echo);
     exchange_until_deep(&mut client, healthy);
-    let mut frozen = Vec::from_iter((0..4).map(|_| net.server(DEFAULTS, Node::echo)));
+    let mut frozen = Vec::from_iter((0..5).map(|_| net.server(DEFAULTS, Node::echo)));
     let conns =
-        Vec::from_iter(frozen.iter().flat_map(|peer| [(); 4].map(|()| client.dial(&peer.address))));
+        Vec::from_iter(frozen.iter().flat_map(|peer| [(); 3].map(|()| client.dial(&peer.address))));
     conns.iter().for_each(|conn| client.round_trip(*conn, b"it is open"));
     frozen.iter().for_each(Process::freeze);
     // Together they are sent more than the shared buffers hold.
@@ -184,7 +187,7 @@ fn frozen_peers_leave_a_healthy_one_its_depth(net: &Net) {
     assert!(bytes_in_flight(&mut client, healthy, 2 * KIB, false) >= 256 * KIB);
     frozen.drain(1..);
     frozen[0].thaw();
-    assert!((0..sent[..4].iter().sum()).all(|_| client.receive() == body));
+    assert!((0..sent[..3].iter().sum()).all(|_| client.receive() == body));
 }
 
 fn one_of_many_connections_does_everything(net: &Net) {
@@ -209,4 +212,58 @@ fn one_of_many_connections_does_everything(net: &Net) {
         client.insist(write).unwrap();
     }
     (0..100).for_each(|token| drop(client.done(token).unwrap()));
+}
+
+fn frozen_peers_of_lean_connections_hold_no_shared_buffer(net: &Net) {
+    tap::install();
+    let (mut client, _, healthy) = net.pair("", Node::echo);
+    let frozen = net.server("rdma.shared_buffers=0", Node::echo);
+    let conns = Vec::from_iter((0..52).map(|_| client.dial(&frozen.address)));
+    let late = client.dial(&healthy.address);
+    client.round_trip(conns[51], b"it is open");
+    frozen.freeze();
+    let sent = client.fill(conns[51], |n| payload(2 * KIB, n));
+    conns[32..51].iter().for_each(|conn| _ = client.fill(*conn, |n| payload(2 * KIB, n)));
+    exchange_until_deep(&mut client, late);
+    frozen.thaw();
+    for n in 0..sent {
+        let echo = wait_for!(client, Seen::Message(id, _, body) if *id == conns[51] => body);
+        assert!(echo == payload(2 * KIB, n));
+    }
+}
+
+fn a_shared_buffer_brings_nothing_from_its_last_connection(net: &Net) {
+    const SECRET: [u8; 8 * KIB] = [0xaa; 8 * KIB];
+    tap::install();
+    let (mut client, first, server) = net.pair(DEFAULTS, Node::echo);
+    let second = client.dial(&server.address);
+    (0..3).for_each(|_| client.round_trip(first, &SECRET));
+    let before = tap::posts(IBV_WR_SEND).len();
+    (0..5000).for_each(|_| client.insist(|endpoint| endpoint.send(second, &[1])).unwrap());
+    assert!((0..5000).all(|_| client.receive() == [1]));
+    let posts = tap::posts(IBV_WR_SEND).split_off(before);
+    assert!(posts.iter().any(|post| post.bytes.len() > SECRET.len()));
+    assert!(posts.iter().all(|post| !post.bytes.windows(4).any(|four| four == &SECRET[..4])));
+}
+
+fn a_write_that_takes_a_receive_is_no_packet(net: &Net) {
+    if tap::install() {
+        return eprint!("(iWARP has no such write) ");
+    }
+    let (mut client, _, mut server) = net.pair("", |server| {
+        let window = Window::new(MIB, Rights::WRITE).unwrap();
+        loop {
+            let conn = server.admit_with(&Hello::new().window(&window));
+            say(server.closed(conn));
+            assert!(server.seen.iter().all(|seen| !matches!(seen, Seen::Message(..))));
+        }
+    });
+    tap::ADDS_WORDS.store(true, std::sync::atomic::Ordering::SeqCst);
+    for len in [100 * KIB, 48] {
+        let window = client.hello_window.unwrap();
+        let _ = client.store(&window, 0, &vec![0; len]);
+        let reason = server.hear();
+        assert!(reason.contains("a packet is cut short"), "{reason}");
+        client.dial(&server.address);
+    }
 }

@@ -22,6 +22,8 @@ static RECEIVE_POSTS: AtomicUsize = AtomicUsize::new(0);
 pub static SPOILS_A_POLL: AtomicBool = AtomicBool::new(false);
 /// Heartbeats are posted, but never complete.
 pub static SILENCES_HEARTBEATS: AtomicBool = AtomicBool::new(false);
+/// WRITEs get immediate data, and so use up a receive.
+pub static ADDS_WORDS: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Debug)]
 pub enum Call {
@@ -36,6 +38,8 @@ pub struct Post {
     pub entries: Vec<(u64, u32)>,
     /// The peer's address and key, for a READ or a WRITE.
     pub remote: (u64, u32),
+    /// What a SEND carries.
+    pub bytes: Vec<u8>,
     pub is_inline: bool,
     /// It begins its chain.
     pub is_first: bool,
@@ -80,12 +84,24 @@ unsafe extern "C" fn post_send(
                 opcode: request.opcode,
                 entries: entries.map(|entry| (entry.addr, entry.length)).collect(),
                 remote: (request.wr.rdma.remote_addr, request.wr.rdma.rkey),
+                bytes: match (request.opcode, *request.sg_list) {
+                    (ibv_wr_opcode::IBV_WR_SEND, ibv_sge { addr, length, .. }) => {
+                        std::slice::from_raw_parts(addr as *const u8, length as usize).to_vec()
+                    }
+                    _ => Vec::new(),
+                },
                 is_inline: request.send_flags & ibv_send_flags::IBV_SEND_INLINE.0 != 0,
                 is_first: next == first,
                 queue_pair: qp as usize,
             };
             if post.is_heartbeat() && SILENCES_HEARTBEATS.load(SeqCst) {
                 request.send_flags &= !ibv_send_flags::IBV_SEND_SIGNALED.0;
+            }
+            if post.opcode == ibv_wr_opcode::IBV_WR_RDMA_WRITE
+                && post.len() > 0
+                && ADDS_WORDS.load(SeqCst)
+            {
+                request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
             }
             CALLS.lock().unwrap().push(Call::Posted(post));
             next = request.next;

@@ -111,12 +111,13 @@ pub fn shell(command: &str) {
     assert!(status.success(), "{command}: {status}");
 }
 
-/// The descriptors and the memfd mappings that a process has.
+/// The descriptors and the memfd mappings that a process has, less the buffers that stay with a card
+/// from its first connection on.
 pub fn resources(pid: u32) -> (usize, usize) {
     let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     (
         std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
-        maps.matches("memfd:sidelane").count(),
+        maps.matches("memfd:sidelane").count() - maps.matches("memfd:sidelane-shared").count(),
     )
 }
 
