@@ -25,8 +25,6 @@ pub(super) fn read(client: &mut Client, plan: &Plan<'_>) -> Tried<String> {
     plan.check_reads()?;
     let (window, held) = (client.window()?, fill(client)?);
     plan.at_each_size(plan.longest_operation(), |size| {
-        // A busy siw answers an empty READ with the key of its last request, and fails.
-        let size = if plan.server_has_driver("siw") { size.max(1) } else { size };
         let (offset, buf) = (MARGIN + size % 1000, client.buffer(&vec![0; size])?);
         client.endpoint.read(&window, offset, buf, 0).map_err(Error::from)?;
         let is_right =

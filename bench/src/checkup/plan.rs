@@ -65,10 +65,6 @@ impl Plan<'_> {
             .collect()
     }
 
-    pub(super) fn server_has_driver(&self, driver: &str) -> bool {
-        self.server.connection.device.as_ref().is_some_and(|device| device.driver == driver)
-    }
-
     pub(super) fn check_reads(&self) -> Tried {
         match self.client.connection.can_read {
             true => Ok(()),

@@ -234,16 +234,12 @@ fn random_operations_agree_with_a_model(net: &Net) {
     let (window, mut model, mut random) = (client.hello_window.unwrap(), payload(LEN, 0), random());
     let (mut unanswered, free) = (std::collections::VecDeque::new(), client.pool_free());
     let has_atomics = client.has_atomics(conn);
-    // A busy siw fails an empty read.
-    let least_read: usize = client.device(conn).is_some_and(|device| device.driver == "siw").into();
     for step in 0..repeats(1500, 30_000) {
         let offset = random.usize(..LEN - 8);
         let (len, word) = (random.usize(..=LEN - offset) >> random.u32(..12), offset & !7);
         let held = u64::from_le_bytes(model[word..][..8].try_into().unwrap());
         match random.u32(..8) {
-            0 if len >= least_read => {
-                assert_eq!(client.fetch(&window, offset, len), model[offset..][..len])
-            }
+            0 => assert_eq!(client.fetch(&window, offset, len), model[offset..][..len]),
             1 => {
                 model[offset..][..len].copy_from_slice(&payload(len, step));
                 client.store(&window, offset, &payload(len, step)).unwrap();

@@ -57,6 +57,8 @@ impl PostedOperation {
         while !self.is_posted() && packets.can_operate() {
             let (near, at) = (pooled.plus(self.posted_bytes), self.remote.plus(self.posted_bytes));
             let (verb, local) = match self.action {
+                // A busy siw answers an empty READ with a stale key. Neither touches any memory.
+                Action::Read(_) if len == 0 && packets.has_landing() => (Verb::Write(at), near),
                 Action::Read(_) => (Verb::Read(at), near),
                 Action::Write(_) => (Verb::Write(at), near),
                 Action::CompareSwap { expected, new } => {

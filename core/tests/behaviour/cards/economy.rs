@@ -216,7 +216,8 @@ fn one_of_many_connections_does_everything(net: &Net) {
 
 fn frozen_peers_of_lean_connections_hold_no_shared_buffer(net: &Net) {
     tap::install();
-    let (mut client, _, healthy) = net.pair("", Node::echo);
+    // 68 buffers, which hold a second deep window unless more than three are missing.
+    let (mut client, _, healthy) = net.pair("rdma.shared_buffers=1641KiB", Node::echo);
     let frozen = net.server("rdma.shared_buffers=0", Node::echo);
     let conns = Vec::from_iter((0..52).map(|_| client.dial(&frozen.address)));
     let late = client.dial(&healthy.address);
