@@ -202,7 +202,8 @@ fn one_of_many_connections_does_everything(net: &Net) {
         assert!(bodies.iter().all(|body| client.receive() == *body));
     }
     let calls = scatter_and_gather(&mut client, 64);
-    assert!(calls.iter().all(|calls| *calls <= 1000 / 16 + 2), "{calls:?}");
+    // Its queue holds one chain of 16, and is refilled when half of that has completed.
+    assert!(calls.iter().all(|calls| *calls <= 1000 / 8), "{calls:?}");
     let window = client.hello_window.unwrap();
     for token in 0..100 {
         let write = |endpoint: &mut sidelane::Endpoint| {
