@@ -82,7 +82,12 @@ impl Connections {
     /// Nothing more will arrive.
     pub(crate) fn lose(&mut self, index: usize, reason: CloseReason) {
         self.link(index).into_iter().for_each(|link| link.halt());
+        let was_lost = self.slots[index].is_lost();
         self.change(index, |state| state.phase.lose(reason));
+        if !was_lost {
+            // Its next frame may be waiting for something that will now never come.
+            self.nudge(index);
+        }
     }
 
     /// Reports the end of a connection. One that was cut ends for that reason.
