@@ -30,7 +30,7 @@ fn place_of(block: usize) -> usize {
 fn open_cache(transport: Transport) -> sidelane::Result<Window> {
     let mut bytes = vec![0; BLOCKS * BLOCK];
     (0..BLOCKS).for_each(|block| bytes[place_of(block)..][..BLOCK].fill(block as u8));
-    if transport == Transport::Rdma {
+    if transport != Transport::Shm {
         return Ok(Window::adopt(bytes, Rights::READ)?);
     }
     // Another process can map only memory that was made for sharing.

@@ -40,6 +40,7 @@ mod tests {
             super::hello(&[b"SL\x01\x07\x03\x0b\x10", &bytes[..]].concat());
             super::reject(&[b"SL\x01", &bytes[..]].concat());
             super::ring(&bytes);
+            super::records(&bytes);
             #[cfg(verbs)]
             [super::rsockets, super::packet].iter().for_each(|read| read(&[&[1], &bytes[..]].concat()));
         }

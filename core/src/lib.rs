@@ -1,5 +1,6 @@
 //! Kernel-bypass, zero-copy messaging: one safe API over RDMA between hosts and over shared memory
-//! within one. The address picks the transport: `rdma://10.0.0.7:7471` or `shm://orders`.
+//! within one, and over TCP on any other network. The address picks the transport:
+//! `rdma://10.0.0.7:7471`, `shm://orders` or `tcp://10.0.0.7:7471`.
 //!
 //! An [`Endpoint`] owns a pool and its connections, and is polled from your own loop. A
 //! [`Runtime`] runs one endpoint and your [`Handler`] on each core that a [`Config`] names. A

@@ -29,7 +29,7 @@ const LAYERS: [&str; 19] = [
     "base",
 ];
 const MAY_NAME_TRANSPORTS: [&str; 4] = ["transport", "stream", "raw", "doctor"];
-const TRANSPORTS: [&str; 2] = ["shm", "verbs"];
+const TRANSPORTS: [&str; 3] = ["shm", "tcp", "verbs"];
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src")

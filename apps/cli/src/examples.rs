@@ -12,6 +12,7 @@ pub const BENCH: &str = "Examples:
 
 pub const SERVE: &str = "Examples:
   sidelane bench serve shm://bench --core 2
+  sidelane bench serve 'tcp://*:7471'
   sidelane bench serve 'rdma://*:7471' --idle adaptive";
 
 pub const LATENCY: &str = "Examples:

@@ -29,7 +29,7 @@ use signal_hook::consts::SIGXFSZ;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// Kernel-bypass, zero-copy messaging over RDMA and shared memory.
+/// Kernel-bypass, zero-copy messaging over RDMA and shared memory, and TCP everywhere else.
 #[derive(Parser)]
 #[command(name = "sidelane", version, after_help = examples::ALL)]
 struct Cli {

@@ -42,3 +42,14 @@ pub use wire::check_round_trip;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/9p.md")]
 mod manual {}
+
+/// The transport of an address, if 9P is carried over it.
+fn transport_of(address: &str) -> sidelane::Result<sidelane::Transport> {
+    use sidelane::Transport::{Rdma, Shm};
+    match address.parse::<sidelane::Address>()?.transport() {
+        transport @ (Shm | Rdma) => Ok(transport),
+        other => Err(sidelane::Error::Invalid(format!(
+            "address {address:?}: 9P is not carried over {other}; use shm://NAME or rdma://HOST:PORT"
+        ))),
+    }
+}

@@ -97,7 +97,7 @@ pub struct Rate {
 pub struct Report {
     /// The version of the serialised form.
     pub format: u32,
-    /// `shm` or `rdma`.
+    /// `shm`, `tcp` or `rdma`.
     pub transport: String,
     /// The operation's name.
     pub op: String,

@@ -19,6 +19,8 @@ pub enum Transport {
     Shm,
     /// RDMA verbs.
     Rdma,
+    /// TCP, on any network.
+    Tcp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +37,7 @@ pub(crate) enum Location {
 /// | `shm://NAME` | `shm://NAME/SERVICE` |
 /// | `shm:///path/of/socket` | `shm:///path/of/socket#SERVICE` |
 /// | `rdma://HOST:PORT` | `rdma://HOST:PORT/SERVICE` |
+/// | `tcp://HOST:PORT` | `tcp://HOST:PORT/SERVICE` |
 ///
 /// `HOST` is a name, an IPv4 address or an IPv6 address in brackets. A listener can also use
 /// `0.0.0.0`, `[::]` or `*`, and port 0.
@@ -104,7 +107,7 @@ impl Address {
         }
     }
 
-    /// The host, if it is given as an IP address, as an RDMA peer's always is.
+    /// The host, if it is given as an IP address, as a remote client's always is.
     pub fn ip(&self) -> Option<IpAddr> {
         match self.location() {
             Location::Host(host, _) => host.parse().ok(),
@@ -133,7 +136,7 @@ impl FromStr for Address {
 }
 
 fn parse(text: &str) -> Result<Address, String> {
-    const FORMS: &str = "write shm://NAME or rdma://HOST:PORT";
+    const FORMS: &str = "write shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT";
     let (scheme, rest) = text.split_once("://").ok_or(format!("it names no transport; {FORMS}"))?;
     if text.contains(char::is_control) {
         return Err("it holds a control character; remove that".to_owned());
@@ -149,7 +152,8 @@ fn parse(text: &str) -> Result<Address, String> {
             return Err("it names a directory; add a socket's name".into());
         }
         "shm" => (Transport::Shm, Location::Path(location.into())),
-        "rdma" => (Transport::Rdma, host_and_port(location)?),
+        "rdma" => (Transport::Rdma, host_and_port(location, Transport::Rdma)?),
+        "tcp" => (Transport::Tcp, host_and_port(location, Transport::Tcp)?),
         _ => return Err(format!("{scheme:?} is not a transport; {FORMS}")),
     };
     let service = (!service.is_empty()).then(|| name(service, "service")).transpose()?;
@@ -170,11 +174,11 @@ fn name(text: &str, noun: &str) -> Result<String, String> {
     ))
 }
 
-fn host_and_port(text: &str) -> Result<Location, String> {
+fn host_and_port(text: &str, transport: Transport) -> Result<Location, String> {
     let (host, port) = text
         .rsplit_once(':')
         .filter(|_| !text.ends_with(']'))
-        .ok_or("it has no port; write rdma://HOST:PORT")?;
+        .ok_or(format!("it has no port; write {transport}://HOST:PORT"))?;
     let port =
         port.parse().map_err(|_| format!("{port:?} is not a port; choose from 0 to 65535"))?;
     let host = match host.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')) {
@@ -211,6 +215,7 @@ mod tests {
             ("shm:///run/app/hub.sock#orders", Some("orders")),
             ("rdma://192.0.2.1:7471", None),
             ("rdma://[2001:db8::1]:0/orders", Some("orders")),
+            ("tcp://node-7.example:7471/orders", Some("orders")),
             ("rdma://[fe80::1%eth0]:1", None),
             ("rdma://node-7.example:7471/orders", Some("orders")),
         ];
@@ -225,7 +230,8 @@ mod tests {
     fn a_wrong_address_says_what_is_wrong() {
         let cases = [
             ("orders", "names no transport"),
-            ("tcp://host:1", "\"tcp\" is not a transport"),
+            ("udp://host:1", "\"udp\" is not a transport"),
+            ("tcp://host", "no port; write tcp://HOST:PORT"),
             ("shm://", "not a socket name"),
             ("shm://..", "not a socket name"),
             ("shm://a/b/c", "not a service name"),

@@ -24,8 +24,8 @@ pub struct Credentials {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Peer {
-    /// For a client, the address that accepted it. For a server, the client's address over RDMA,
-    /// and the listener's over shared memory.
+    /// For a client, the address that accepted it. For a server, the client's address over RDMA
+    /// and TCP, and the listener's over shared memory.
     pub address: Address,
     /// Known over shared memory only.
     pub credentials: Option<Credentials>,

@@ -99,8 +99,8 @@ settings! {
     "connection.small_message" small_message(usize): usize as Size = 2 * KIB, 64..=64 * KIB;
     /// The longest message that this side takes.
     "connection.max_message" max_message(usize): usize as Size = MAX_MESSAGE, 64 * KIB..=MAX_MESSAGE;
-    /// The bytes in each direction's ring over shared memory. A power of two. By default an
-    /// endpoint's first 8 connections get 2 MiB, and the rest 64 KiB.
+    /// The bytes in each direction's ring over shared memory and TCP. A power of two. By default
+    /// an endpoint's first 8 connections get 2 MiB, and the rest 64 KiB.
     "connection.ring" ring(usize): Option<usize> as Size = None, 4 * KIB..=1024 * MIB;
     /// The packets that can be on their way in each direction over RDMA. At its default of 8, a
     /// busy connection gets more and longer ones, and one of very many gets fewer.
@@ -147,6 +147,10 @@ settings! {
     /// The bytes of buffers that an endpoint's connections on one card share, for the deep windows
     /// of those that are busy. By default a sixteenth of the pool, and at most 64 MiB.
     "rdma.shared_buffers" shared_buffers(usize): Option<usize> as Size = None, 0..=1024 * MIB;
+
+    /// How long a peer's host may be silent over TCP before it counts as dead. Its kernel answers for
+    /// a process that is stopped.
+    "tcp.timeout" tcp_timeout(Duration): Duration as Time = Duration::from_secs(4), Duration::from_secs(3)..=Duration::from_secs(120);
 
     /// Other users whom this side will connect with over shared memory.
     "shm.allow_users" allow_users(&[u32]): Vec<u32> as Users = Vec::new();

@@ -123,6 +123,9 @@ impl Connections {
         conn.show_levels();
         let Some(link) = &mut conn.link else { return false };
         link.show_levels(&conn.meters);
+        if self.pool_waiters.has_any() {
+            link.give_way(now, polled);
+        }
         let (outcome, is_needed) = (link.tick(now, polled), link.needs_ticks());
         if let Err(reason) = outcome {
             self.on_link_failure(index, reason);

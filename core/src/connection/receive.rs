@@ -1,8 +1,9 @@
 //! The receive loop: turning a connection's frames into events, on any transport.
 //!
 //! Invariant: a handler gets the endpoint and, beside it, slices of a link's memory. That memory
-//! moves on only in `frames`, `end_batch` and `tend`, which nothing but a poll calls; a poll cannot
-//! be entered twice; and an endpoint that is dropped during its own poll leaks its links.
+//! moves on only in `frames`, `end_batch`, `tend`, `tick` and a poller's `poll`, which nothing but a
+//! poll calls; a poll cannot be entered twice; and an endpoint that is dropped during its own poll
+//! leaks its links.
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};

@@ -66,6 +66,12 @@ pub(super) struct PoolWaiters {
     last_ticket: u64,
 }
 
+impl PoolWaiters {
+    pub(super) fn has_any(&self) -> bool {
+        self.has_application || !self.line.is_empty()
+    }
+}
+
 /// What one connection waits for in the line for the pool.
 #[derive(Default)]
 pub(super) struct Awaited {

@@ -4,6 +4,7 @@
 //! costs time for the connections that were used since the last one, not for all of them.
 
 use super::Connections;
+use crate::memory::Tab;
 use crate::transport::{Link, Links, WatchedWord};
 
 /// This many connections stay hot however quiet they are. Each costs every turn a few nanoseconds,
@@ -276,6 +277,14 @@ impl Links for Connections {
     #[inline(always)]
     fn get<L: Link>(&mut self, index: usize) -> Option<&mut L> {
         L::of(self.slots.get_mut(index)?.link.as_mut()?)
+    }
+
+    #[inline]
+    fn with_tab<L: Link>(&mut self, index: usize) -> Option<(&mut L, Tab<'_>)> {
+        let conn = self.slots.get_mut(index)?;
+        let is_peer_lost = conn.is_lost();
+        let tab = Tab { account: &mut self.account, holdings: &conn.holdings, is_peer_lost };
+        Some((L::of(conn.link.as_mut()?)?, tab))
     }
 
     fn each_unarmed<L: Link>(&mut self, mut visit: impl FnMut(&mut L)) {

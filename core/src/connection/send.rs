@@ -492,7 +492,7 @@ impl Connection {
                 "a larger message needs rdma.remote_reads = true",
             );
         }
-        let remedy = "raise the peer's connection.max_message, and over RDMA or under shm.copy_received its pool.size";
+        let remedy = "raise the peer's connection.max_message, and over RDMA, over TCP or under shm.copy_received its pool.size";
         Error::check_len(len, self.terms.max_send, remedy)
     }
 }

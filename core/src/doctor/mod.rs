@@ -17,6 +17,7 @@ mod limits;
 mod memory;
 mod rdma;
 mod system;
+mod tcp;
 mod trial;
 
 use std::fmt;
@@ -72,6 +73,7 @@ pub fn examine(config: &Config) -> Vec<Finding> {
     limits::examine(&mut findings, &config.settings, &workers, ordinary_pool);
     rdma::examine(&mut findings, config, &workers);
     system::examine(&mut findings, &config.settings, workers.len());
+    tcp::examine(&mut findings, &config.settings);
     findings.0
 }
 

@@ -11,7 +11,8 @@ use crate::{
     Buf, ConnId, Direct, Error, Payload, Piece, Refused, RemoteWindow, Result, Rights, Window,
 };
 
-/// One-sided operations involve no code of the peer's, which need not even be polling.
+/// One-sided operations involve no code of the peer's. Over shared memory and RDMA it need not even
+/// be polling. **Over TCP it must be**, since its endpoint carries them out.
 ///
 /// Each that is taken ends in exactly one [`Event::Done`] with its `token`. A
 /// write lands before any later operation or message of the connection. Nothing else is ordered:
@@ -95,7 +96,7 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// As [`read`](Self::read). It is [`Error::Denied`] over RDMA, and unless the window has
+    /// As [`read`](Self::read). It is [`Error::Denied`] over RDMA and TCP, and unless the window has
     /// [`Rights::DIRECT`].
     pub fn direct(
         &mut self,

@@ -86,7 +86,7 @@ impl Endpoint {
         self.connections.rotate(work);
         self.connections.rest(|connections| {
             let mut has_found = false;
-            each_poller!(self.pollers, poller => has_found |= poller.poll(connections));
+            each_poller!(self.pollers, poller => has_found |= poller.poll_while_resting(connections));
             has_found
         });
         if self

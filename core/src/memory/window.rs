@@ -77,7 +77,7 @@ impl Window {
     /// Makes a window of memory that the application has already, such as a `Vec<u8>`, with no copy.
     /// [`into_memory`](Self::into_memory) gives it back.
     ///
-    /// It can be opened to RDMA peers, and be this side's end of a
+    /// It can be opened to RDMA and TCP peers, and be this side's end of a
     /// [scattered transfer](crate::Endpoint::read_many) on any transport. **It cannot be opened over
     /// shared memory**, since Linux has no way to share private pages: that gives [`Error::Denied`].
     ///
@@ -336,7 +336,7 @@ impl Window {
             Memory::Shareable(region) => Ok(region),
             Memory::Adopted(_) => Err(Error::Denied(
                 "adopted memory cannot be opened over shared memory; \
-                 keep the data in a window from Window::new, or connect over RDMA",
+                 keep the data in a window from Window::new, or connect over RDMA or TCP",
             )),
         }
     }

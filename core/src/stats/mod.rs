@@ -130,8 +130,8 @@ impl Traffic {
     }
 }
 
-/// One connection's counters. Over RDMA, its queues and credits count packets, and are as its
-/// worker last saw them. Over shared memory they are read from the rings.
+/// One connection's counters. Its queues and credits count packets over RDMA and bytes over TCP,
+/// and are as its worker last saw them. Over shared memory they are read from the rings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Connection {

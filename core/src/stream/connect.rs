@@ -65,9 +65,9 @@ pub(super) fn path_of(address: &Address) -> Result<PathBuf> {
     match (address.location(), address.service()) {
         (Location::Name(name), None) => socket_path(name),
         (Location::Path(path), None) => Ok(path.clone()),
-        (Location::Host(..), _) => {
-            Err(Error::Invalid(format!("address \"{address}\": it has no streams")))
-        }
+        (Location::Host(..), _) => Err(Error::Invalid(format!(
+            "address \"{address}\": it has no streams; use shm:// or rdma://, or a plain TCP socket"
+        ))),
         _ => Err(Error::Invalid(format!(
             "address \"{address}\": a stream over shared memory takes no service name; \
              give each listener a name of its own"

@@ -8,6 +8,11 @@ pub fn ring(bytes: &[u8]) {
     super::shm::fuzzing::segment(bytes);
 }
 
+/// What a TCP peer sends after the handshake, between things that this side does.
+pub fn records(bytes: &[u8]) {
+    super::tcp::fuzzing::stream(bytes);
+}
+
 /// An RDMA packet.
 #[cfg(verbs)]
 pub fn packet(bytes: &[u8]) {

@@ -69,8 +69,9 @@ pub(crate) trait Link: Send {
     fn has_frame(&self) -> bool;
 
     /// The frames at the head of what has arrived. Their bytes stay in place and unchanged until the
-    /// next call of this, [`end_batch`](Self::end_batch) or [`tend`](Self::tend), whatever else is
-    /// called, and lie outside the link itself. The receive loop's soundness rests on that.
+    /// next call of this, [`end_batch`](Self::end_batch), [`tend`](Self::tend), [`tick`](Self::tick) or
+    /// [`Poller::poll`](super::Poller::poll), whatever else is called, and lie outside the link itself.
+    /// The receive loop's soundness rests on that.
     fn frames(&mut self) -> Result<Option<Self::Frames<'_>>, Violation>
     where
         Self: Sized;
@@ -180,6 +181,10 @@ pub(crate) trait Link: Send {
         Ok(())
     }
 
+    /// Comes before each tick at which others wait for the pool. Lets go of room that is held for a
+    /// message whose sender has stopped.
+    fn give_way(&mut self, _now: u64, _polled: u64) {}
+
     /// The link is no longer looked at every turn. Unless its poller reports each arrival, it
     /// points `word` at memory that changes with the next frame.
     fn watch(&self, _word: &mut WatchedWord) {}
@@ -270,7 +275,6 @@ pub(crate) enum Borrowed<'a> {
     /// In our own pool.
     Fetched(Charged),
     /// Still to come from the sender. If the connection is lost, they never will.
-    #[cfg_attr(not(verbs), expect(dead_code))]
     NotYet,
     /// Within reach, but they need room in our pool, which the account refuses.
     NoRoom(Shortage),

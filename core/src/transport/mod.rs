@@ -17,6 +17,7 @@ mod local;
 mod poller;
 mod setup;
 pub(crate) mod shm;
+pub(crate) mod tcp;
 #[cfg(verbs)]
 pub(crate) mod verbs;
 
@@ -37,9 +38,12 @@ use crate::{Address, CloseReason, Error, Result, Transport};
 
 /// A link of any transport. The data path takes it apart with [`dispatch`], and rarer work derefs it.
 // Shared memory is inline because its fast path cannot spare a pointer chase.
+// A tag of its own takes fewer instructions to test than a niche.
 #[allow(clippy::large_enum_variant)]
+#[repr(u8)]
 pub(crate) enum AnyLink {
     Shm(shm::Link),
+    Tcp(Box<tcp::Link>),
     #[cfg(verbs)]
     Verbs(Box<verbs::Link>),
 }
@@ -51,6 +55,14 @@ macro_rules! dispatch {
             $crate::transport::AnyLink::Shm($link) => {
                 #[allow(dead_code)]
                 type $type = $crate::transport::shm::Link;
+                $body
+            }
+            $crate::transport::AnyLink::Tcp(boxed) => {
+                // Beside its system calls a jump costs nothing, and the others keep their registers.
+                $crate::base::unlikely();
+                #[allow(dead_code)]
+                type $type = $crate::transport::tcp::Link;
+                let $link = &mut **boxed;
                 $body
             }
             #[cfg(verbs)]
@@ -72,6 +84,7 @@ impl Deref for AnyLink {
     fn deref(&self) -> &Self::Target {
         match self {
             Self::Shm(link) => link,
+            Self::Tcp(link) => &**link,
             #[cfg(verbs)]
             Self::Verbs(link) => &**link,
         }
@@ -88,6 +101,7 @@ impl DerefMut for AnyLink {
 /// An endpoint's poller of each transport.
 pub(crate) struct Pollers {
     pub(crate) shm: shm::Poller,
+    pub(crate) tcp: tcp::Poller,
     #[cfg(verbs)]
     pub(crate) verbs: verbs::Poller,
 }
@@ -96,6 +110,8 @@ pub(crate) struct Pollers {
 macro_rules! each_poller {
     ($pollers:expr, $poller:ident => $body:expr) => {{
         let $poller = &mut $pollers.shm;
+        $body;
+        let $poller = &mut $pollers.tcp;
         $body;
         #[cfg(verbs)]
         {
@@ -110,6 +126,7 @@ impl Pollers {
     pub(crate) fn new(local: &Arc<Local>) -> Self {
         Self {
             shm: shm::Poller::new(local.clone()),
+            tcp: tcp::Poller::default(),
             #[cfg(verbs)]
             verbs: verbs::Poller::default(),
         }
@@ -122,6 +139,7 @@ pub(crate) fn setups(epoll: &Arc<OwnedFd>, token: u64) -> Vec<(Transport, Box<dy
     let _ = token;
     vec![
         (Transport::Shm, Box::new(shm::Setup::new(epoll.clone()))),
+        (Transport::Tcp, Box::new(tcp::Setup::new(epoll.clone()))),
         #[cfg(verbs)]
         (Transport::Rdma, Box::new(verbs::Setup::new(epoll.clone(), token))),
     ]

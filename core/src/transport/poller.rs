@@ -1,6 +1,7 @@
 //! The contract's second part: finding an endpoint's links that have work, and sleeping until one has.
 
 use super::Link;
+use crate::memory::Tab;
 
 /// A transport's state for one endpoint. It runs on the endpoint's worker.
 ///
@@ -10,6 +11,12 @@ pub(crate) trait Poller {
     #[inline(always)]
     fn poll(&mut self, _links: &mut impl Links) -> bool {
         false
+    }
+
+    /// The same between the spins of a rest, which is too short for a system call.
+    #[inline(always)]
+    fn poll_while_resting(&mut self, links: &mut impl Links) -> bool {
+        self.poll(links)
     }
 
     /// Takes in at least all that had arrived when it was called.
@@ -33,6 +40,9 @@ pub(crate) trait Links {
     /// The slot's link, if it has one of this transport.
     fn get<L: Link>(&mut self, index: usize) -> Option<&mut L>;
 
+    /// The same, with its part of the account.
+    fn with_tab<L: Link>(&mut self, index: usize) -> Option<(&mut L, Tab<'_>)>;
+
     /// Visits this transport's links that have been used since the last sleep.
     fn each_unarmed<L: Link>(&mut self, visit: impl FnMut(&mut L));
 
@@ -44,6 +54,5 @@ pub(crate) trait Links {
     fn wake(&mut self, index: usize);
 
     /// The link needs [tending](Link::tend) before the endpoint sleeps.
-    #[cfg_attr(not(verbs), expect(dead_code))]
     fn nudge(&mut self, index: usize);
 }

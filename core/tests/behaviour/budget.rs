@@ -1,4 +1,4 @@
-//! What the data path may not do: allocate, or make a system call.
+//! What the data path may not do: allocate, or make a system call but those on a TCP socket.
 //!
 //! A seccomp filter on the worker's own thread ends the process at the first forbidden call, so the
 //! kernel is the witness.
@@ -16,7 +16,7 @@ use sidelane::{
 use crate::harness::*;
 
 tests! {
-    BOTH: a_million_messages_need_no_allocation_and_no_system_call,
+    ALL: a_million_messages_need_no_allocation_and_no_system_call,
         connections_come_and_go_with_no_blocking_call_on_the_worker;
     SHM: the_guards_catch_an_allocation_and_a_system_call;
 }
@@ -27,6 +27,7 @@ const SETTINGS: &str = "workers.idle=spin workers.pinning=off";
 
 thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+static USES_TCP: AtomicBool = AtomicBool::new(false);
 static IS_OVER: AtomicBool = AtomicBool::new(false);
 
 struct Counting;
@@ -94,9 +95,26 @@ fn descriptors_of(kind: &str) -> Vec<u32> {
     matching.map(|entry| entry.file_name().to_str().unwrap().parse().unwrap()).collect()
 }
 
+/// The calls on its sockets that a worker makes, if it is meant to use TCP. None of them waits.
+fn socket_calls() -> &'static [libc::c_long] {
+    use libc::*;
+    let all = &[
+        SYS_sendto,
+        SYS_sendmsg,
+        SYS_recvfrom,
+        SYS_recvmsg,
+        SYS_epoll_pwait,
+        SYS_epoll_ctl,
+        SYS_getsockopt,
+        SYS_shutdown,
+        SYS_madvise,
+    ];
+    if USES_TCP.load(SeqCst) { all } else { &[] }
+}
+
 /// Soft-RoCE posts by a `write` to its device. Over shared memory no device is open.
 fn guard_data_path() {
-    forbid_calls(&descriptors_of("/dev/infiniband/uverbs"), &[]);
+    forbid_calls(&descriptors_of("/dev/infiniband/uverbs"), socket_calls());
     IS_GUARDED.set(true);
 }
 
@@ -169,6 +187,7 @@ impl Handler for Talker {
 }
 
 fn talk(address: &str, is_server: bool) {
+    USES_TCP.store(address.starts_with("tcp:"), SeqCst);
     let connect_to = (!is_server).then(|| address.to_owned());
     let runtime = Runtime::start(&config(SETTINGS), move |_| Talker {
         connect_to: connect_to.clone(),
@@ -228,7 +247,7 @@ impl Handler for Unblocked {
                 libc::SYS_futex,
                 libc::SYS_sched_yield,
             ];
-            forbid_calls(&[], &calls);
+            forbid_calls(&[], &[&calls, socket_calls()].concat());
         }
         crate::workers::Echo.event(cx, event);
     }
@@ -236,6 +255,7 @@ impl Handler for Unblocked {
 
 fn connections_come_and_go_with_no_blocking_call_on_the_worker(net: &Net) {
     let mut server = Process::client(&net.address(), "", |node| {
+        USES_TCP.store(node.address.starts_with("tcp:"), SeqCst);
         let runtime = Runtime::start(&config(SETTINGS), |_| Unblocked(false)).unwrap();
         say(runtime.listen(&node.address).unwrap().address());
         hear();
@@ -243,7 +263,7 @@ fn connections_come_and_go_with_no_blocking_call_on_the_worker(net: &Net) {
     let (address, mut client) = (server.hear(), Node::new(""));
     let steady = client.dial(&address);
     client.round_trip(steady, b"the filter goes on");
-    for round in 0..if net.is_shm() { 300 } else { 60 } {
+    for round in 0..if net.is_rdma() { 60 } else { 300 } {
         let visitor = client.dial(&address);
         client.round_trip(visitor, &payload(5000, round));
         if round % 2 == 0 {

@@ -7,7 +7,7 @@ use sidelane::{CloseReason, ConnId, Endpoint, Event, Message};
 use crate::harness::*;
 
 tests! {
-    BOTH: bursts_of_every_shape_arrive_in_order;
+    ALL: bursts_of_every_shape_arrive_in_order;
     SHM: a_pause_or_an_abort_takes_effect_in_the_middle_of_a_burst,
         a_panic_in_the_middle_of_a_burst_repeats_and_loses_nothing,
         keeping_stops_a_burst_at_the_connections_share,
@@ -19,7 +19,7 @@ tests! {
 fn bursts_of_every_shape_arrive_in_order(net: &Net) {
     let (mut client, conn, _server) = net.pair("connection.ring=8KiB", Node::echo);
     let mut random = random();
-    for _ in 0..if net.is_shm() { 300 } else { 20 } {
+    for _ in 0..if net.is_rdma() { 20 } else { 300 } {
         let (mut sent, mut shape) = (Vec::new(), (0, 0));
         for n in 0..random.usize(1..60) {
             if random.u8(..4) == 0 {

@@ -7,7 +7,7 @@ use sidelane::{CallError, Cause, CloseReason, Error};
 use crate::harness::*;
 
 tests! {
-    BOTH: responses_of_any_size_come_in_any_order_among_messages,
+    ALL: responses_of_any_size_come_in_any_order_among_messages,
         a_sleeping_caller_is_woken_by_its_deadline_and_a_late_response_finds_no_call,
         a_dead_server_fails_each_open_call_once,
         responses_wait_for_a_caller_that_is_not_reading,

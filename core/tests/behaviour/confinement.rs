@@ -14,7 +14,7 @@ use crate::memory_limits::{assert_names, doctors_errors, under_limit};
 use crate::workers::{Echo, cores_of, field, thread_named};
 
 tests! {
-    BOTH: row_42_a_setting_that_is_off_makes_none_of_its_system_calls;
+    ALL: row_42_a_setting_that_is_off_makes_none_of_its_system_calls;
     SHM: row_34_workers_block_signals,
         row_35_a_limit_on_threads_is_named_and_foreseen,
         row_41_only_a_pinned_worker_keeps_the_control_thread_waking,
@@ -121,7 +121,7 @@ fn forbid(calls: &[i64], action: SeccompAction) {
     seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter).unwrap()).unwrap();
 }
 
-/// Uses a runtime, a handle, an endpoint and a stream.
+/// Uses a runtime, a handle, an endpoint and, where there are any, a stream.
 fn use_everything(address: &str, settings: &str) {
     let runtime = Runtime::start(&config(settings), |_| Echo).unwrap();
     let listener = runtime.listen(address).unwrap();
@@ -131,6 +131,9 @@ fn use_everything(address: &str, settings: &str) {
     let conn = client.dial(listener.address().as_ref());
     client.round_trip(conn, &payload(MIB, 0));
     listener.close();
+    if address.starts_with("tcp:") {
+        return;
+    }
 
     let listener = Listener::bind_with(address, &config(settings)).unwrap();
     let mut stream = Stream::connect_with(listener.local_addr(), &config(settings)).unwrap();

@@ -4,12 +4,12 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::Duration;
 
-use sidelane::{CloseReason, ConnectOptions, Error, Hello, ListenOptions};
+use sidelane::{CloseReason, ConnectOptions, Error, Hello, ListenOptions, Transport};
 
 use crate::harness::*;
 
 tests! {
-    BOTH: hellos_carry_the_applications_bytes_both_ways,
+    ALL: hellos_carry_the_applications_bytes_both_ways,
         connecting_where_nobody_listens_fails,
         the_echo_examples_work,
         three_services_share_an_address,
@@ -48,9 +48,10 @@ fn hellos_carry_the_applications_bytes_both_ways(net: &Net) {
     client.established(conn);
     let peer = client.peer(conn).unwrap();
     assert_eq!((&peer.data[..], peer.address.as_ref()), (&b"welcome"[..], &server.address[..]));
-    let seen_by_server = match net.is_shm() {
-        true => format!("Some(Some({})) shm://", std::process::id()),
-        false => format!("None rdma://{}:", Net::ip()),
+    let seen_by_server = match net.transport {
+        Transport::Shm => format!("Some(Some({})) shm://", std::process::id()),
+        Transport::Tcp => "None tcp://127.0.0.1:".to_owned(),
+        _ => format!("None rdma://{}:", Net::ip()),
     };
     assert!(server.hear().starts_with(&seen_by_server));
 }

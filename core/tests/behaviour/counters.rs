@@ -10,7 +10,7 @@ use sidelane::{Error, Event};
 use crate::harness::*;
 
 tests! {
-    BOTH: counters_add_up_and_outlive_their_connections,
+    ALL: counters_add_up_and_outlive_their_connections,
         another_process_sees_a_stuck_worker;
     SHM: a_process_that_cannot_be_read_is_explained,
         rare_events_are_traced_from_the_control_thread;
@@ -40,11 +40,12 @@ fn counters_add_up_and_outlive_their_connections(net: &Net) {
     let whole = client.alloc(6 * MIB).unwrap();
     assert_eq!(client.alloc(6 * MIB).unwrap_err(), Error::PoolEmpty);
     client.linger(Duration::from_millis(10));
+    client.until("the queue shows", |client| client.counters().connections[0].send_queue > 0);
     let worker = client.counters();
     assert_eq!((worker.traffic.refusals, worker.pool_refusals), (1, 1));
     assert_eq!(worker.pool_used_bytes, idle + whole.len() as u64);
-    assert!(worker.sleeps > 0 && worker.connections[0].send_queue > 0);
-    assert!(worker.connections[0].credits < if net.is_shm() { 2000 } else { 1 });
+    assert!(worker.sleeps > 0);
+    assert!(worker.connections[0].credits < if net.is_rdma() { 1 } else { 2000 });
 
     server.kill();
     client.closed(conn);

@@ -8,7 +8,7 @@ use sidelane::{CloseReason, ConnectOptions, Error};
 use crate::harness::*;
 
 tests! {
-    BOTH: row_1_a_killed_sender_leaves_no_partial_message,
+    ALL: row_1_a_killed_sender_leaves_no_partial_message,
         row_2_a_sleeping_sender_hears_of_its_full_receivers_death,
         row_2_a_sender_that_paused_until_there_is_room_hears_too,
         row_3_killed_receivers_leak_nothing,

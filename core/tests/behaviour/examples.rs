@@ -16,7 +16,7 @@ use sidelane::handle::Handle;
 use crate::harness::*;
 
 tests! {
-    BOTH: the_store_runs,
+    ALL: the_store_runs,
         a_get_needs_no_cpu_of_the_servers_and_is_never_torn_or_recycled,
         the_feed_runs,
         the_transfer_runs,
@@ -97,7 +97,10 @@ fn a_get_needs_no_cpu_of_the_servers_and_is_never_torn_or_recycled(net: &Net) {
         }
     });
     writer.put(1, b"kept").unwrap();
-    store.freeze();
+    // Over TCP, the store's endpoints carry out the reads.
+    if !net.is_tcp() {
+        store.freeze();
+    }
     assert_eq!(reader.get(1).unwrap().unwrap(), b"kept");
     store.thaw();
 

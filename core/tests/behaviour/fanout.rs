@@ -5,9 +5,9 @@ use sidelane::{Ending, Error, Lag, TopicId, TopicOptions};
 use crate::harness::*;
 
 tests! {
-    BOTH: frozen_subscribers_neither_slow_the_others_nor_drain_the_pool,
+    ALL: frozen_subscribers_neither_slow_the_others_nor_drain_the_pool,
         a_close_comes_after_the_backlog;
-    RDMA: local_and_remote_subscribers_share_a_topic;
+    REMOTE: local_and_remote_subscribers_share_a_topic;
     SHM: a_large_message_is_written_once;
 }
 
@@ -86,7 +86,7 @@ fn frozen_subscribers_neither_slow_the_others_nor_drain_the_pool(net: &Net) {
     let skipping = [(); 5].map(|()| {
         let process = publisher.add(|node| follow(node, Lag::Skip));
         process.freeze();
-        publisher.publish(if net.is_shm() { 400 } else { 70 });
+        publisher.publish(if net.is_rdma() { 70 } else { 400 });
         process
     });
     assert_eq!(

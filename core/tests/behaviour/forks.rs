@@ -15,10 +15,11 @@ use crate::harness::*;
 use crate::workers::Echo;
 
 tests! {
-    BOTH: row_33_a_child_makes_endpoints_of_its_own, row_33_an_inherited_endpoint_fails_and_harms_nobody,
+    ALL: row_33_a_child_makes_endpoints_of_its_own, row_33_an_inherited_endpoint_fails_and_harms_nobody,
         row_33_inherited_workers_and_handles_fail_and_harm_nobody,
         row_33_a_child_does_not_hide_its_parents_death, row_33_a_fork_at_any_moment_leaves_no_lock_held,
-        row_33_dropping_an_inherited_stream_harms_nobody, row_34_no_thread_takes_a_blocked_signal;
+        row_34_no_thread_takes_a_blocked_signal;
+    BOTH: row_33_dropping_an_inherited_stream_harms_nobody;
     SHM: a_child_can_take_a_stream_over;
 }
 
@@ -152,10 +153,13 @@ fn row_33_an_inherited_endpoint_fails_and_harms_nobody(net: &Net) {
         parent.accept(request).unwrap();
         let remote = node.hello_window.unwrap();
         node.established(waiting);
-        node.store(&remote, 0, b"granted").unwrap();
-        let mut landed = [0; 7];
-        window.read(0, &mut landed).unwrap();
-        assert_eq!(&landed, b"granted");
+        let (buf, mut landed) = (node.buf(b"granted"), [0; 7]);
+        node.write(&remote, 0, buf, 0).unwrap();
+        node.flush();
+        eventually("the write lands", || {
+            parent.turn();
+            window.read(0, &mut landed).is_ok() && landed == *b"granted"
+        });
         node.connect(listener.address()).unwrap();
         parent.admit();
         // Neither side is polled while the other is dropped.

@@ -9,7 +9,7 @@ use crate::harness::*;
 use crate::workers::Echo;
 
 tests! {
-    SHM: row_19_running_out_of_descriptors_fails_only_that_request;
+    SHM_AND_TCP: row_19_running_out_of_descriptors_fails_only_that_request;
     GUEST_SHM: row_16_a_shortage_of_hugepages_is_an_error_or_a_fallback,
         row_18_containers_that_share_only_a_directory_meet_and_notice_deaths;
     GUEST_RDMA: row_15_a_low_memlock_limit_gives_one_clear_error;
@@ -127,7 +127,7 @@ fn row_19_running_out_of_descriptors_fails_only_that_request(net: &Net) {
     };
     client.round_trip(steady, b"all set up");
     // Each further descriptor lets the accept get one step further.
-    for spare in [0, 0, 0, 1, 2, 3] {
+    for spare in [0, 0, 0, 1, 2, 3].into_iter().filter(|spare| net.is_shm() || *spare == 0) {
         server.say(spare);
         server.hear();
         let reason = client.refusal(&server.address);

@@ -1,4 +1,4 @@
-//! One behaviour suite for both transports, between real processes.
+//! One behaviour suite for every transport, between real processes.
 //!
 //! `SIDELANE_TEST_GROUPS` lists the groups to run, and `scripts/test` runs them all.
 //! A name that starts `row_N` covers that row of the table in `docs/failures.md`.
@@ -6,6 +6,7 @@
 //! | Group | Needs |
 //! | --- | --- |
 //! | `shm` (the default) | Nothing |
+//! | `tcp` | Nothing but loopback |
 //! | `rdma` | `SIDELANE_TEST_IP`, the address of an RDMA device of this host |
 //! | `guest` | The same, and a throw-away machine whose settings may be changed |
 //! | `removal` | The same, and a run of its own, so that this process never has the device open |
@@ -37,6 +38,7 @@ mod redirecting;
 mod soak;
 mod soundness;
 mod streams;
+mod tcp;
 mod transfers;
 mod two_hosts;
 mod workers;
@@ -72,6 +74,7 @@ fn main() {
         soundness::tests(),
         forks::tests(),
         names::tests(),
+        tcp::tests(),
         soak::tests(),
         two_hosts::tests(),
     ]);

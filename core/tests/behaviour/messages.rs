@@ -8,7 +8,7 @@ use sidelane::{CloseReason, Endpoint, Error, Event, Transport};
 use crate::harness::*;
 
 tests! {
-    BOTH: every_size_arrives_whole,
+    ALL: every_size_arrives_whole,
         a_frozen_buffer_goes_to_several_connections_behind_headers,
         a_message_can_be_encoded_in_place,
         what_is_sent_before_connecting_and_before_closing_arrives,
@@ -27,9 +27,9 @@ tests! {
         row_23_no_wake_up_is_lost;
     SHM: a_large_message_is_read_from_the_pages_that_the_sender_filled,
         a_closed_connections_loans_are_not_reused_while_the_peer_holds_them;
-    RDMA: one_endpoint_serves_both_transports,
-        a_connection_can_refuse_to_be_read_from,
+    REMOTE: one_endpoint_serves_both_transports,
         a_pool_that_is_too_full_closes_a_connection_only_if_nothing_moves;
+    RDMA: a_connection_can_refuse_to_be_read_from;
 }
 
 fn every_size_arrives_whole(net: &Net) {

@@ -7,8 +7,8 @@ use sidelane::{ConnId, ConnectOptions, Error, Hello, Outcome, Rights, Window};
 use crate::harness::*;
 
 tests! {
-    BOTH: the_hello_alone_opens_each_sides_memory_while_its_owner_is_stopped,
-        a_notification_comes_after_its_bytes_and_in_order_with_messages,
+    BOTH: the_hello_alone_opens_each_sides_memory_while_its_owner_is_stopped;
+    ALL: a_notification_comes_after_its_bytes_and_in_order_with_messages,
         further_windows_travel_in_order_with_messages,
         a_revoked_window_can_be_granted_again,
         direct_use_needs_its_right_and_is_left_behind_by_a_revocation,
@@ -353,7 +353,7 @@ fn revoke_under_a_writer(net: &Net, len: usize, is_frozen: bool) -> bool {
     let window = Window::new(len, Rights::WRITE).unwrap();
     let first_pages = window_mapping();
     dial_offering(&mut client, &server.address, &window);
-    eventually("the writes begin", || contents(&window)[0] != 0);
+    eventually("the writes begin", || (client.turn(), contents(&window)[0]).1 != 0);
     if is_frozen {
         server.freeze();
     }

@@ -7,13 +7,13 @@ use sidelane::{CloseReason, ConnectOptions, Error, Hello, Piece, Rights, Window}
 use crate::harness::*;
 
 tests! {
-    BOTH: thousands_of_pieces_go_each_way_as_one_operation,
+    ALL: thousands_of_pieces_go_each_way_as_one_operation,
         a_bad_transfer_moves_nothing_and_too_many_wait_for_room,
         messages_pass_a_long_transfer_which_shows_its_progress,
         after_a_failure_nothing_touches_the_memory;
-    RDMA: adopted_memory_is_opened_with_no_copy_and_comes_back;
-    SHM: adopted_memory_cannot_be_opened_over_shared_memory,
-        a_revocation_ends_a_transfer;
+    REMOTE: adopted_memory_is_opened_with_no_copy_and_comes_back;
+    SHM: adopted_memory_cannot_be_opened_over_shared_memory;
+    SHM_AND_TCP: a_revocation_ends_a_transfer;
 }
 
 const LEN: usize = 4 * MIB;
@@ -172,13 +172,13 @@ fn a_revocation_ends_a_transfer(net: &Net) {
     let (mut client, conn, mut server) = net.pair("", |server| {
         let window = Window::new(LEN, Rights::READ).unwrap();
         server.admit_with(&Hello::new().window(&window));
-        hear();
+        server.receive();
         server.revoke(&window).unwrap();
         say("revoked");
         server.echo();
     });
-    long_read(&mut client, 2);
-    server.say("revoke");
+    long_read(&mut client, 4);
+    client.post(conn, b"revoke");
     server.hear();
     assert_eq!(transferred(&mut client), (1, Err(Error::Revoked)));
     client.round_trip(conn, b"unharmed");

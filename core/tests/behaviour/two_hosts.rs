@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use sidelane::{CloseReason, ConnId, Hello, Rights, Window};
+use sidelane::{CloseReason, ConnId, Hello, Rights, Transport, Window};
 
 use crate::harness::*;
 
@@ -10,8 +10,10 @@ use crate::harness::*;
 tests! {
     TWO_HOSTS: a_handshake_whose_last_packet_is_lost_ends_at_the_first_message,
         row_9_every_byte_arrives_through_packet_loss,
-        row_10_a_read_that_times_out_never_touches_reused_memory,
-        row_7_a_link_that_goes_down_closes_idle_and_busy_connections,
+        row_10_a_read_that_times_out_never_touches_reused_memory;
+    TWO_HOSTS_TCP: row_9_every_byte_arrives_through_packet_loss_over_tcp,
+        row_7_behind_a_full_window_a_stopped_peer_lives_until_its_host_falls_silent;
+    TWO_HOSTS: row_7_a_link_that_goes_down_closes_idle_and_busy_connections,
         row_7_a_host_that_loses_power_closes_idle_and_busy_connections;
 }
 
@@ -41,7 +43,11 @@ fn serve(server: &mut Node) {
 }
 
 fn connect(settings: &str) -> (Process, Node, [ConnId; 2]) {
-    let (server, mut client) = (Process::remote("", serve), Node::new(settings));
+    connect_over(Transport::Rdma, settings)
+}
+
+fn connect_over(transport: Transport, settings: &str) -> (Process, Node, [ConnId; 2]) {
+    let (server, mut client) = (Process::remote_over(transport, "", serve), Node::new(settings));
     let conns = [(); 2].map(|()| client.dial(&server.address));
     conns.iter().for_each(|conn| client.round_trip(*conn, b"connected"));
     (server, client, conns)
@@ -62,8 +68,12 @@ fn a_handshake_whose_last_packet_is_lost_ends_at_the_first_message(_: &Net) {
     outcome.unwrap();
 }
 
-fn row_9_every_byte_arrives_through_packet_loss(_: &Net) {
-    let (_server, mut client, [_, conn]) = connect("");
+fn row_9_every_byte_arrives_through_packet_loss_over_tcp(net: &Net) {
+    row_9_every_byte_arrives_through_packet_loss(net);
+}
+
+fn row_9_every_byte_arrives_through_packet_loss(net: &Net) {
+    let (_server, mut client, [_, conn]) = connect_over(net.transport, "");
     let (window, message) =
         (client.hello_window.unwrap(), |n| payload([30, 2000, 500, 12_000][n % 4], n));
     let _lossy = Fault::on_packets("loss 2%");
@@ -87,6 +97,35 @@ fn row_10_a_read_that_times_out_never_touches_reused_memory(_: &Net) {
     assert!(client.closed(conn).to_string().contains("timeouts.operation"));
     crate::one_sided::expect_canary_to_survive(&mut client, MIB, Duration::from_secs(3));
     server.hear();
+}
+
+/// The guests' Linux probes a full window ever more rarely, so only the peer's keep-alive shows that it lives.
+fn row_7_behind_a_full_window_a_stopped_peer_lives_until_its_host_falls_silent(net: &Net) {
+    let mut server = Process::remote_over(net.transport, "", |server| {
+        (0..3).for_each(|_| _ = server.admit());
+        say("no longer polling");
+        shell(&hear());
+    });
+    let mut client = Node::new("");
+    let [idle, busy, full] = [(); 3].map(|()| client.dial(&server.address));
+    server.hear();
+    crate::tcp::fill_window(&mut client, full);
+    // By now the probes are more than `tcp.timeout` apart.
+    client.linger(Duration::from_secs(13));
+    assert!(client.seen.is_empty(), "{:?}", client.seen);
+
+    server.say("tc qdisc add dev rdma0 root netem loss 100%; sleep 8; tc qdisc del dev rdma0 root");
+    let start = Instant::now();
+    client.linger(Duration::from_secs(1));
+    client.post(busy, b"unheard");
+    // The link comes back soon, so one that is not given up on in time never is.
+    for conn in [idle, busy, full] {
+        assert!(
+            matches!(client.closed(conn), CloseReason::PeerLost(why) if why.contains("tcp.timeout"))
+        );
+    }
+    eprint!("(all closed {:.1?} after the order to fall silent) ", start.elapsed());
+    server.finish();
 }
 
 /// Leaves one connection idle and keeps the other busy until both have closed.

@@ -17,7 +17,7 @@ use sidelane::{
 use crate::harness::*;
 
 tests! {
-    BOTH: a_quiet_sleeping_worker_uses_under_one_percent_and_wakes,
+    ALL: a_quiet_sleeping_worker_uses_under_one_percent_and_wakes,
         requests_are_spread_in_turn_by_load_or_by_choice,
         a_panic_reaches_the_owner_and_the_peer,
         a_runtime_drains_and_stops,

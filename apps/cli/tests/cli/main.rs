@@ -304,8 +304,8 @@ mod shm {
             ("bench latency --op read --in-flight 33", &["raise connection.operations"]),
             ("bench rate --in-flight 2", &["in-flight", "nothing answers"]),
             (
-                "bench latency --connect tcp://host:1",
-                &["--connect", "shm://NAME or rdma://HOST:PORT"],
+                "bench latency --connect udp://host:1",
+                &["--connect", "shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT"],
             ),
             ("bench serve rdma://host", &["ADDR", "no port"]),
             ("bench latency --size 4XB", &["--size", "such as 4096"]),
@@ -387,6 +387,69 @@ fn finding(report: &Value, subject: &str, severity: &str) -> Value {
         .iter()
         .find(|finding| finding["subject"] == subject && finding["severity"] == severity);
     found.unwrap_or_else(|| panic!("no {severity} about {subject} in {report}")).clone()
+}
+
+mod tcp {
+    use super::*;
+
+    #[test]
+    fn every_operation_verifies_at_every_size() {
+        let (_server, address) = Running::server("tcp://127.0.0.1:0");
+        let sizes = "0 8 9 120 121 129 2KiB 2049 256KiB 262145 16MiB";
+        verify_everything("tcp", &address, sizes, "32 2049 1048577");
+    }
+
+    #[test]
+    fn a_sleeping_server_serves_every_operation_and_shows_in_stat() {
+        let (server, address) = Running::server("tcp://127.0.0.1:0 --idle sleep");
+        let connect = format!("--idle sleep --connect {address}");
+        OPS.iter().for_each(|op| expect_clean_run("tcp", "latency", op, "4KiB", &connect));
+        let client = Running::start(&format!("bench latency {connect} --duration 1h"));
+        let stat = |option| command(&format!("stat {} {option}", server.0.id())).output().unwrap();
+        eventually("traffic shows", || {
+            json(&stat("--json"))["workers"][0]["connections"][0]["messages_sent"].as_u64()
+                > Some(999)
+        });
+        assert!(text(&stat("").stdout).contains("tcp://127.0.0.1:"));
+        drop(server);
+        expect_failure(&client.output(), 1, &["the peer was lost"]);
+    }
+
+    #[test]
+    fn doctor_names_the_kernels_limits() {
+        let report = json(&command("doctor --json").output().unwrap());
+        assert!(finding(&report, "tcp", "ok")["detail"].as_str().unwrap().contains("4s"));
+        // In a network of its own, so that no setting of the host's is changed.
+        let script = "cd /proc/sys/net; echo 16 >core/somaxconn; echo 4096 8192 65536 >ipv4/tcp_wmem; \
+            exec $0 doctor --json";
+        let unshare = ["--map-root-user", "--net", "sh", "-ec", script, &binary()];
+        let report = json(&Command::new("unshare").args(unshare).output().unwrap());
+        for (subject, setting) in [("tcp buffers", "tcp_wmem"), ("tcp backlog", "somaxconn")] {
+            assert!(
+                finding(&report, subject, "warning")["remedy"].as_str().unwrap().contains(setting)
+            );
+        }
+    }
+
+    #[test]
+    fn doctor_tries_every_operation_on_a_connection() {
+        let (_server, address) = Running::server("tcp://127.0.0.1:0 --idle sleep");
+        let doctor = format!("doctor --timeout 90s --json --connect {address}");
+        let output = command(&doctor).output().unwrap();
+        let report = &json(&output)["connect"];
+        assert!(output.status.success(), "{report}");
+        for trial in "send call burst read write notify atomic scatter revocation close".split(' ')
+        {
+            checkup::expect_step(report, trial, "ok", &[]);
+        }
+    }
+
+    #[test]
+    fn files_are_not_served_to_whoever_can_reach_a_port() {
+        let directory = tempfile::tempdir().unwrap();
+        let serve = format!("9p serve {} --listen tcp://127.0.0.1:0", directory.path().display());
+        expect_failure(&Running::start(&serve).output(), 2, &["9P is not carried over tcp"]);
+    }
 }
 
 /// These need `SIDELANE_TEST_IP`, the address of an RDMA device of this host.

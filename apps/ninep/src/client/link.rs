@@ -99,6 +99,7 @@ impl Route {
 
 impl Link {
     pub(crate) fn connect(address: &str, options: &ClientOptions) -> Result<Self> {
+        crate::transport_of(address)?;
         let route =
             if options.is_plain { Route::plain } else { Route::extended }(address, options)?;
         let (outstanding, replies, watch) = Default::default();

@@ -65,7 +65,7 @@ struct Doors {
 
 impl Doors {
     fn open(&mut self, address: &str, options: &ServerOptions) -> sidelane::Result<Address> {
-        let transport = address.parse::<Address>()?.transport();
+        let transport = crate::transport_of(address)?;
         let known = self.endpoints.iter().position(|(other, _)| *other == transport);
         let at = known.unwrap_or(self.endpoints.len());
         if known.is_none() {

@@ -200,7 +200,6 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn of(link: &mut AnyLink) -> Option<&mut Self> {
-        #[allow(irrefutable_let_patterns)]
         if let AnyLink::Shm(link) = link { Some(link) } else { None }
     }
 

@@ -15,7 +15,7 @@ use sidelane::{CallError, ConnId, Hello, Lag, Piece, RemoteWindow, Rights, Topic
 use crate::harness::*;
 
 tests! {
-    BOTH: connect_and_accept, receives, sends_and_close, calls, responses_and_allocations,
+    ALL: connect_and_accept, receives, sends_and_close, calls, responses_and_allocations,
         one_sided_operations, subscriptions_and_publications;
 }
 
@@ -276,6 +276,7 @@ fn one_sided_operations(net: &Net) {
         drop(Held::start(conn.write_many(remote, &local, &[])));
         let mut local = Some(local);
         eventually("the memory comes back, whole", || {
+            peer.turn();
             match local.take().unwrap().into_memory::<Vec<u8>>() {
                 Ok(memory) => (assert!(memory == ours), true).1,
                 Err(refused) => local.replace(refused.buf).is_some(),

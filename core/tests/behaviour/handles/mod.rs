@@ -17,7 +17,7 @@ mod own {
     use super::*;
 
     tests! {
-        BOTH: plain_threads_block_with_timeouts,
+        ALL: plain_threads_block_with_timeouts,
             a_pinned_spinning_worker_serves_several_threads,
             a_calls_deadline_covers_its_wait_for_room;
     }

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use crate::harness::*;
 
 tests! {
-    BOTH: tasks_that_give_up_at_random_lose_nothing,
+    ALL: tasks_that_give_up_at_random_lose_nothing,
         a_connection_is_a_stream_and_a_sink_of_bytes,
         the_end_of_the_runtime_ends_every_wait;
 }
@@ -42,7 +42,7 @@ async fn briefly<T>(random: &mut fastrand::Rng, future: impl Future<Output = T>)
 }
 
 fn tasks_that_give_up_at_random_lose_nothing(net: &Net) {
-    let (count, mut random) = (if net.is_shm() { 5000 } else { 200 }, random());
+    let (count, mut random) = (if net.is_rdma() { 200 } else { 5000 }, random());
     let body = |n: usize| payload([8, 2000, 5000][n % 3], n);
     run(async {
         let ((client, server), mut tasks) = (pair(net).await, JoinSet::new());

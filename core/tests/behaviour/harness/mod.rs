@@ -3,6 +3,7 @@
 mod node;
 mod process;
 
+use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -21,11 +22,19 @@ pub const DEADLINE: Duration = Duration::from_secs(90);
 pub type Groups = &'static [(&'static str, Transport)];
 pub const SHM: Groups = &[("shm", Transport::Shm)];
 pub const RDMA: Groups = &[("rdma", Transport::Rdma)];
+pub const TCP: Groups = &[("tcp", Transport::Tcp)];
+pub const ALL: Groups = &[SHM[0], RDMA[0], TCP[0]];
+/// The two that bypass the kernel.
 pub const BOTH: Groups = &[SHM[0], RDMA[0]];
+/// The two that cross hosts.
+pub const REMOTE: Groups = &[RDMA[0], TCP[0]];
+/// The two that need no device.
+pub const SHM_AND_TCP: Groups = &[SHM[0], TCP[0]];
 pub const GUEST_SHM: Groups = &[("guest", Transport::Shm)];
 pub const GUEST_RDMA: Groups = &[("guest", Transport::Rdma)];
 pub const REMOVAL: Groups = &[("removal", Transport::Rdma)];
 pub const TWO_HOSTS: Groups = &[("two_hosts", Transport::Rdma)];
+pub const TWO_HOSTS_TCP: Groups = &[("two_hosts", Transport::Tcp)];
 
 pub type Test = (&'static str, Groups, fn(&Net));
 
@@ -151,11 +160,26 @@ impl Net {
         self.transport == Transport::Shm
     }
 
+    pub fn is_tcp(&self) -> bool {
+        self.transport == Transport::Tcp
+    }
+
+    /// It may be a guest's, which is slow.
+    pub fn is_rdma(&self) -> bool {
+        self.transport == Transport::Rdma
+    }
+
     pub fn ip() -> String {
         std::env::var("SIDELANE_TEST_IP").expect("SIDELANE_TEST_IP names the RDMA device's address")
     }
 
-    /// An address to listen at. Over RDMA, its port is 0.
+    /// A loopback address of this process's own. Clients call from 127.0.0.1, so neither they nor
+    /// another test can take a port that this one has left vacant.
+    pub fn loopback() -> Ipv4Addr {
+        Ipv4Addr::from(127 << 24 | 1 << 23 | std::process::id())
+    }
+
+    /// An address to listen at. Its port, if it has one, is 0.
     pub fn address(&self) -> String {
         match self.transport {
             Transport::Shm => format!(
@@ -163,6 +187,7 @@ impl Net {
                 self.directory.path().display(),
                 self.addresses.fetch_add(1, Ordering::Relaxed)
             ),
+            Transport::Tcp => format!("tcp://{}:0", Self::loopback()),
             _ => format!("rdma://{}:0", Self::ip()),
         }
     }

@@ -10,6 +10,7 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::{LazyLock, Mutex, mpsc};
 
 use rustix::process::{Pid, Signal};
+use sidelane::Transport;
 
 use super::{DEADLINE, Node, eventually};
 
@@ -129,6 +130,10 @@ impl Process {
 
     /// A server on the other host.
     pub fn remote(settings: &str, script: Script) -> Self {
+        Self::remote_over(Transport::Rdma, settings, script)
+    }
+
+    pub fn remote_over(transport: Transport, settings: &str, script: Script) -> Self {
         let host = std::env::var("SIDELANE_TEST_REMOTE")
             .expect("SIDELANE_TEST_REMOTE names the other host");
         let mut stream = None;
@@ -141,7 +146,7 @@ impl Process {
         Self::brief(
             None,
             Box::new(stream),
-            [settings, &format!("rdma://{host}:0"), "server"],
+            [settings, &format!("{transport}://{host}:0"), "server"],
             script,
         )
     }

@@ -7,7 +7,7 @@ use super::{becomes_whole, counters, handle, pool, scaled};
 use crate::harness::*;
 
 tests! {
-    BOTH: row_49_frozen_callers_do_not_hold_up_a_handlers_healthy_one,
+    ALL: row_49_frozen_callers_do_not_hold_up_a_handlers_healthy_one,
         row_50_two_handles_that_echo_over_half_their_pools_recover,
         row_50_what_is_sent_before_connecting_is_limited,
         row_51_a_client_that_calls_cancels_and_never_reads_is_bounded,
@@ -51,10 +51,10 @@ pub(super) fn expect_every_response(callers: Vec<(Node, ConnId, u64)>, len: usiz
 }
 
 fn row_49_frozen_callers_do_not_hold_up_a_handlers_healthy_one(net: &Net) {
-    let cases: &[_] = if net.is_shm() {
-        &[(2, MIB), (12, MIB), (3, 5 * MIB), (40, 20 * KIB)]
-    } else {
+    let cases: &[_] = if net.is_rdma() {
         &[(2, MIB), (6, MIB)]
+    } else {
+        &[(2, MIB), (12, MIB), (3, 5 * MIB), (40, 20 * KIB)]
     };
     for &(count, len) in cases {
         let server = Runtime::start(&config(&pool(net)), |_| Filler).unwrap();

@@ -22,7 +22,7 @@ pub fn tests() -> Vec<Test> {
 
 /// The default size. The guest has an eighth of it, and of each size that fills it.
 fn scaled(net: &Net, bytes: usize) -> usize {
-    if net.is_shm() { bytes } else { bytes / 8 }
+    if net.is_rdma() { bytes / 8 } else { bytes }
 }
 
 fn pool(net: &Net) -> String {

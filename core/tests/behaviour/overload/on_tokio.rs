@@ -10,7 +10,7 @@ use super::{becomes_whole, counters, pool, scaled};
 use crate::harness::*;
 
 tests! {
-    BOTH: row_48_a_burst_from_a_client_that_exits_leaves_the_server_as_it_was,
+    ALL: row_48_a_burst_from_a_client_that_exits_leaves_the_server_as_it_was,
         row_49_frozen_callers_do_not_hold_up_a_handles_healthy_one;
 }
 

@@ -1,11 +1,11 @@
 use sidelane::handle::{Blocking, Update};
-use sidelane::{ConnId, Error, Lag, TopicOptions};
+use sidelane::{ConnId, Error, Lag, TopicOptions, Transport};
 
 use super::{becomes_whole, handle, pool, scaled};
 use crate::harness::*;
 
 tests! {
-    BOTH: row_52_a_frozen_subscriber_of_many_topics_leaves_the_pool_to_others,
+    ALL: row_52_a_frozen_subscriber_of_many_topics_leaves_the_pool_to_others,
         row_52_slow_subscribers_of_large_frames_cost_a_fast_one_nothing,
         row_53_an_unread_subscription_holds_nothing_up;
 }
@@ -85,8 +85,9 @@ fn row_52_slow_subscribers_of_large_frames_cost_a_fast_one_nothing(net: &Net) {
 fn publish_beside_slow_subscribers(net: &Net, random: &mut fastrand::Rng) {
     let (mut publisher, name) = (publisher(net), ["frames".to_owned()]);
     let topic = publisher.topic(&name[0], TopicOptions::new()).unwrap();
-    let mut slow = [(); 7].map(|()| subscriber(&mut publisher, "", &name, Lag::Skip).0);
-    let (mut fast, _) = subscriber(&mut publisher, "", &name, Lag::Skip);
+    let settings = if net.is_tcp() { "pool.size=40MiB" } else { "" };
+    let mut slow = [(); 7].map(|()| subscriber(&mut publisher, settings, &name, Lag::Skip).0);
+    let (mut fast, _) = subscriber(&mut publisher, settings, &name, Lag::Skip);
     let mut seen = [0; 7];
     for sequence in 1..=if net.is_shm() { 200 } else { 60 } {
         let frame = publisher.alloc(scaled(net, 8 * MIB)).unwrap();
@@ -98,9 +99,12 @@ fn publish_beside_slow_subscribers(net: &Net, random: &mut fastrand::Rng) {
         {
             node.seen.clear();
             // With few turns, what it has let go of does not reach the publisher yet.
-            match net.is_shm() {
-                true => (0..random.u8(..4)).for_each(|_| _ = node.turn()),
-                false => node.linger(std::time::Duration::from_millis(100)),
+            match net.transport {
+                Transport::Shm => (0..random.u8(..4)).for_each(|_| _ = node.turn()),
+                Transport::Tcp => {
+                    (0..random.u8(..40)).for_each(|_| _ = (publisher.turn(), node.turn()))
+                }
+                _ => node.linger(std::time::Duration::from_millis(100)),
             }
             seen[at] += node.seen.iter().filter(|seen| matches!(seen, Seen::Published(..))).count();
         }

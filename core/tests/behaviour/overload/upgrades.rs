@@ -11,7 +11,7 @@ use sidelane::{
 use crate::harness::*;
 
 tests! {
-    BOTH: row_56_upgrades_with_hand_offs_leave_no_call_in_doubt,
+    ALL: row_56_upgrades_with_hand_offs_leave_no_call_in_doubt,
         row_57_a_drain_ends_with_its_own_work;
 }
 
@@ -87,7 +87,7 @@ fn row_56_upgrades_with_hand_offs_leave_no_call_in_doubt(net: &Net) {
         Runtime::start(&settings, move |_| Server { drains_heard: drains_heard.clone() }).unwrap()
     };
     let (is_over, answered) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
-    let upgrades = if net.is_shm() { 100 } else { repeats(10, 100) };
+    let upgrades = if net.is_rdma() { repeats(10, 100) } else { 100 };
     let mut server = start();
     server.listen(&address).unwrap();
     let shared = (address.clone(), is_over.clone(), answered.clone());

@@ -218,8 +218,8 @@ pub fn take_part(node: &mut Node) {
         is_resting: false,
     };
     let (free, (descriptors, mappings)) = member.holdings();
-    // A card's completion channel is opened by each endpoint's first connection, and stays.
-    let descriptors = descriptors + 2 * usize::from(member.node.address.starts_with("rdma"));
+    // Each endpoint's first connection opens a completion channel or an epoll set, which stays.
+    let descriptors = descriptors + 2 * usize::from(!member.node.address.starts_with("shm"));
     loop {
         let is_busy = member.turn();
         match orders.try_recv().as_deref() {

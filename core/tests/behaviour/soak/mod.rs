@@ -18,7 +18,7 @@ use sidelane::{CallError, Cause, KeptMessage};
 use crate::harness::*;
 
 tests! {
-    BOTH: nothing_is_lost_under_random_faults;
+    ALL: nothing_is_lost_under_random_faults;
 }
 
 const PROCESSES: usize = 4;
@@ -137,7 +137,7 @@ fn nothing_is_lost_under_random_faults(net: &Net) {
         members.iter_mut().for_each(set_going);
         for _ in 0..random.u32(1..10) {
             std::thread::sleep(Duration::from_millis(
-                random.u64(..if net.is_shm() { 400 } else { 2000 }),
+                random.u64(..if net.is_rdma() { 2000 } else { 400 }),
             ));
             let index = random.usize(..PROCESSES);
             if index > 0 && random.bool() {

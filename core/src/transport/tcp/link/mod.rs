@@ -1,0 +1,321 @@
+//! A connection over TCP: its exchange and its socket, as the contract sees them.
+
+mod pump;
+mod watch;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use sidelane_mempool::Pool;
+
+use super::exchange::Exchange;
+use super::inbox::Frames;
+use super::input::Input;
+use super::liveness::{Liveness, Vitals};
+use super::output::Output;
+use super::socket::{Socket, SocketSet};
+use crate::base::Standstill;
+use crate::memory::{CPU_ATOMICS, Tab, Transfer};
+use crate::stats::ConnMeters;
+use crate::transport::{self, AnyLink, Borrowed, Local, Offer, Operation, Terms};
+use crate::wire::frame::{self, Frame, Grant, Loan};
+use crate::wire::{Violation, WindowKey};
+use crate::{CloseReason, Error, Outcome, Result, Rights, SharedBuf, Window};
+
+/// A burst is written once it has so many bytes, so that the peer can work on it meanwhile.
+const BURST: usize = 64 << 10;
+/// Whether the socket can be written.
+#[derive(Clone, Copy, PartialEq)]
+enum Writing {
+    Ready,
+    /// Not until the poller finds room.
+    Waiting,
+    Over,
+}
+
+pub(crate) struct Link {
+    exchange: Exchange,
+    output: Output,
+    input: Input,
+    writing: Writing,
+    /// Whether something was sent since the last flush, so that more should share a call.
+    in_burst: bool,
+    /// The bytes of frames, and of bodies, that a burst may hold back.
+    burst: usize,
+    held_back: usize,
+    /// The turns since the socket was read, and how far the frames had been taken in the last.
+    unread_turns: (u8, u64),
+    /// Its socket is out of the set, and is neither read nor written.
+    is_halted: bool,
+    /// Why the stream has ended, or will once all that came before is read.
+    failure: Option<CloseReason>,
+    has_sent_close: bool,
+    liveness: Liveness,
+    quiet: Standstill,
+    body: Standstill,
+    socket: Arc<Socket>,
+    pub(super) set: Arc<SocketSet>,
+    index: usize,
+    local: Arc<Local>,
+}
+
+impl Link {
+    /// Puts the socket in the set.
+    pub(super) fn new(
+        (socket, set): (Arc<Socket>, Arc<SocketSet>),
+        offer: &Offer,
+        ring: usize,
+        terms: Terms,
+    ) -> Result<Self> {
+        let mut exchange = Exchange::new(ring, terms)
+            .map_err(|cause| Error::os("map a connection's buffers (connection.ring)", cause))?;
+        if let Some(window) = &offer.window {
+            let key = WindowKey::first(window.size(), window.rights());
+            exchange.serving.grant(key.slot, key.generation, window);
+        }
+        let index = offer.conn.index();
+        set.add(&*socket, index).map_err(|cause| Error::os("watch a socket", cause))?;
+        Ok(Self {
+            exchange,
+            output: Output::new(),
+            input: Input::new(),
+            writing: Writing::Ready,
+            in_burst: false,
+            burst: BURST.min(ring / 4),
+            held_back: 0,
+            unread_turns: (0, 0),
+            is_halted: false,
+            failure: None,
+            has_sent_close: false,
+            liveness: Liveness::default(),
+            quiet: Standstill::default(),
+            body: Standstill::default(),
+            socket,
+            set,
+            index,
+            local: offer.local.clone(),
+        })
+    }
+
+    pub(super) fn expect_operations(&mut self) {
+        self.exchange.asking.expect_operations(self.local.settings.operations);
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        transport::Link::halt(self);
+    }
+}
+
+impl transport::Link for Link {
+    type Frames<'a> = Frames<'a>;
+
+    #[inline(always)]
+    fn of(link: &mut AnyLink) -> Option<&mut Self> {
+        if let AnyLink::Tcp(link) = link { Some(link) } else { None }
+    }
+
+    #[inline(never)]
+    fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
+        self.exchange.outbox.claim(frame)
+    }
+
+    #[inline(never)]
+    fn commit(&mut self, frame: Frame) {
+        self.exchange.outbox.commit(frame);
+        self.send_soon();
+    }
+
+    #[inline(never)]
+    fn flush(&mut self) {
+        self.in_burst = false;
+        if self.exchange.has_output() {
+            self.transmit();
+        }
+    }
+
+    #[inline]
+    fn has_room(&mut self) -> bool {
+        self.exchange.outbox.has_room()
+    }
+
+    /// The outbox keeps room for it.
+    fn put_close(&mut self) -> bool {
+        self.exchange.outbox.commit(Frame::new(frame::CLOSE, 0, 0));
+        self.has_sent_close = true;
+        self.transmit();
+        true
+    }
+
+    #[inline]
+    fn can_lend(&mut self) -> bool {
+        self.exchange.lending.has_room() && self.has_room()
+    }
+
+    #[inline]
+    fn reclaim(&mut self, tab: &mut Tab<'_>) {
+        let Exchange { lending, outbox, .. } = &mut self.exchange;
+        std::iter::from_fn(|| lending.take_return(outbox.taken()))
+            .for_each(|buf| tab.take_back(buf));
+    }
+
+    fn loans(&self) -> Box<dyn Iterator<Item = &SharedBuf> + '_> {
+        Box::new(self.exchange.lending.buffers())
+    }
+
+    #[inline(never)]
+    fn lend(&mut self, kind: u8, header: &[u8], body: SharedBuf, _offset: usize) {
+        let (Exchange { outbox, lending, .. }, len) = (&mut self.exchange, body.len());
+        outbox.put(kind, header, &Loan { place: 0, len, key: 0 }.encode());
+        lending.add(outbox.committed(), body);
+        self.send_bulk_soon(len);
+    }
+
+    #[inline(always)]
+    fn has_frame(&self) -> bool {
+        self.exchange.inbox.has_frame()
+    }
+
+    #[inline(always)]
+    fn frames(&mut self) -> Result<Option<Frames<'_>>, Violation> {
+        self.exchange.inbox.frames()
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, frames: &Frames<'_>) {
+        self.exchange.inbox.consume(frames.passed());
+    }
+
+    /// The flush that follows sends the credit.
+    #[inline(always)]
+    fn end_batch(&mut self) {}
+
+    fn borrow(&mut self, loan: Loan, tab: &mut Tab<'_>) -> Result<Borrowed<'_>, Violation> {
+        self.exchange.fetching.take(loan.len, tab)
+    }
+
+    fn forgo(&mut self, _loan: Loan) -> Result<(), Violation> {
+        self.exchange.fetching.pass();
+        Ok(())
+    }
+
+    fn take_grant(&mut self, _grant: &Grant) -> Result<bool, Violation> {
+        self.expect_operations();
+        Ok(true)
+    }
+
+    #[inline]
+    fn check_access(&self, _key: &WindowKey, _right: Rights) -> Result<()> {
+        Ok(())
+    }
+
+    #[inline]
+    fn can_start(&self) -> bool {
+        self.exchange.asking.operations() < self.local.settings.operations
+    }
+
+    #[inline(never)]
+    fn start(&mut self, operation: Operation) {
+        let (Exchange { outbox, asking, .. }, notice) = (&mut self.exchange, operation.notice);
+        let len = if let transport::Action::Write(buf) = &operation.action { buf.len() } else { 0 };
+        asking.start(operation, outbox.committed(), self.local.now_ms.load(Ordering::Relaxed));
+        notice.into_iter().for_each(|notice| outbox.put(frame::NOTIFY, &[], &notice.to_le_bytes()));
+        self.send_bulk_soon(len);
+    }
+
+    #[inline]
+    fn has_operations(&self) -> bool {
+        self.exchange.asking.operations() > 0
+    }
+
+    fn take_done(&mut self, pool: &mut Pool) -> Option<(u64, Result<Outcome>)> {
+        self.exchange.asking.take_done(pool)
+    }
+
+    fn begin_transfer(&mut self, transfer: Transfer) {
+        self.exchange.asking.begin_transfer(transfer);
+    }
+
+    #[inline]
+    fn transfer(&self, at: usize) -> Option<&Transfer> {
+        self.exchange.asking.transfer(at)
+    }
+
+    fn advance_transfers(&mut self) -> Option<(u64, Result<()>)> {
+        self.exchange.asking.take_transferred()
+    }
+
+    fn prepare_grant(&self, window: &Window) -> Result<()> {
+        window.claim_atomics(CPU_ATOMICS)
+    }
+
+    fn grant(&mut self, header: &[u8], grant: Grant, window: &Window) {
+        self.exchange.serving.grant(grant.key.slot, grant.key.generation, window);
+        self.put(frame::GRANT, header, &grant.encode());
+    }
+
+    fn withdraw(&mut self, slot: u8) {
+        self.exchange.serving.withdraw(slot);
+        self.output.withdraw(slot);
+    }
+
+    #[inline]
+    fn tend(&mut self, tab: &mut Tab<'_>) -> Result<(), CloseReason> {
+        self.reclaim(tab);
+        self.check()
+    }
+
+    #[inline]
+    fn is_waiting(&self) -> bool {
+        false
+    }
+
+    fn needs_ticks(&self) -> bool {
+        true
+    }
+
+    fn tick(&mut self, now: u64, polled: u64) -> Result<(), CloseReason> {
+        self.keep_time(now, polled)
+    }
+
+    fn give_way(&mut self, now: u64, polled: u64) {
+        self.give_way_if_stopped(now, polled);
+    }
+
+    /// Bytes that the kernel still holds would be lost to a reset, which any word of the peer's would cause.
+    fn is_settled(&self) -> bool {
+        let Exchange { outbox, lending, .. } = &self.exchange;
+        let is_written = lending.bytes() == 0 && outbox.buffer.len() == 0 && self.output.is_empty();
+        self.has_sent_close
+            && is_written
+            && (outbox.untaken() == 0 || !Vitals::of(&self.socket).has_queued)
+    }
+
+    fn halt(&mut self) {
+        if !std::mem::replace(&mut self.is_halted, true) {
+            self.writing = Writing::Over;
+            self.set.remove(&self.socket);
+            self.exchange.asking.halt();
+            self.output.clear();
+        }
+    }
+
+    fn backlog(&self) -> Option<u64> {
+        let outbox = &self.exchange.outbox;
+        (outbox.untaken() > 0).then_some(outbox.taken())
+    }
+
+    fn untaken_bytes(&self) -> usize {
+        self.exchange.outbox.untaken() + self.exchange.lending.bytes()
+    }
+
+    #[inline]
+    fn show_levels(&self, meters: &ConnMeters) {
+        let Exchange { outbox, inbox, lending, .. } = &self.exchange;
+        meters.lent_bytes.set(lending.bytes() as u64);
+        meters.credits.set(outbox.credit() as u64);
+        meters.packets_out.set(outbox.untaken() as u64);
+        meters.packets_in.set(inbox.len() as u64);
+    }
+}

@@ -1,0 +1,124 @@
+//! When the socket is written and read, and how much in a turn.
+
+use super::watch::reason_for;
+use super::{BURST, Link, Writing};
+use crate::CloseReason;
+use crate::memory::Tab;
+use crate::transport::tcp::exchange::Exchange;
+use crate::transport::tcp::record::PIECE;
+
+/// The bytes and the calls after which a link lets others have their turn, in each direction.
+const BYTES_IN_A_TURN: usize = 4 * PIECE;
+const CALLS_IN_A_TURN: usize = 16;
+/// While frames are being delivered, the socket is read only once in so many turns.
+const TURNS_PER_READ: u8 = 16;
+
+impl Link {
+    /// The first send since a flush leaves at once, and so does a burst that has grown long.
+    #[inline(always)]
+    pub(super) fn send_soon(&mut self) {
+        if !self.in_burst || self.exchange.outbox.buffer.len() >= self.burst {
+            self.in_burst = true;
+            self.transmit();
+        }
+    }
+
+    /// The same for a send that has so many bytes besides its frame.
+    pub(super) fn send_bulk_soon(&mut self, len: usize) {
+        self.held_back += len;
+        self.in_burst &= self.held_back < BURST;
+        self.send_soon();
+    }
+
+    #[inline(never)]
+    pub(super) fn transmit(&mut self) {
+        if self.writing == Writing::Ready && !self.write_some() {
+            self.set_writing(Writing::Waiting);
+        }
+    }
+
+    /// Does a turn's writing, and says whether that leaves nothing to wait for.
+    #[inline(always)]
+    fn write_some(&mut self) -> bool {
+        let mut bytes = 0;
+        self.held_back = 0;
+        for _ in 0..CALLS_IN_A_TURN {
+            if self.output.is_empty() {
+                self.exchange.fill(&mut self.output);
+            }
+            if self.output.is_empty() {
+                return true;
+            }
+            self.liveness.has_written = true;
+            let frames = &mut self.exchange.outbox.buffer;
+            match self.output.write(frames, |sources| self.socket.send(sources)) {
+                Ok(_) if self.output.is_empty() && !self.exchange.has_output() => return true,
+                Ok((len, true)) if bytes + len < BYTES_IN_A_TURN => bytes += len,
+                Ok(_) => break,
+                Err(cause) => {
+                    self.stop_writing(cause);
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    pub(super) fn set_writing(&mut self, writing: Writing) {
+        self.writing = writing;
+        let watch = self.set.watch_for_room(&self.socket, self.index, writing == Writing::Waiting);
+        if let (Err(cause), true) = (watch, writing != Writing::Over) {
+            self.stop_writing(cause);
+        }
+    }
+
+    /// The poller has found room in the socket. Says whether the link needs tending.
+    pub(crate) fn on_room(&mut self) -> bool {
+        if self.writing == Writing::Waiting && self.write_some() && self.writing != Writing::Over {
+            self.set_writing(Writing::Ready);
+        }
+        self.has_sent_close
+    }
+
+    /// Whether reading the socket tells all that the set would.
+    #[inline]
+    pub(crate) fn awaits_only_input(&self) -> bool {
+        !self.is_halted && self.writing != Writing::Waiting
+    }
+
+    /// Does a turn's reading. If anything came, it says whether the link needs tending.
+    #[inline]
+    pub(crate) fn receive(&mut self, scratch: &mut [u8], tab: &mut Tab<'_>) -> Option<bool> {
+        if self.is_halted || self.is_busy_delivering() {
+            return None;
+        }
+        let mut bytes = 0;
+        for _ in 0..CALLS_IN_A_TURN {
+            let receiver = (&mut self.exchange, &mut *tab);
+            match self.input.read(receiver, scratch, |sinks| self.socket.receive(sinks)) {
+                Ok(Ok(read)) => {
+                    bytes += read.len;
+                    if !read.is_full || bytes >= BYTES_IN_A_TURN {
+                        break;
+                    }
+                }
+                Ok(Err(violation)) => self.fail(CloseReason::Protocol(violation)),
+                Err(cause) => self.fail(reason_for(cause)),
+            }
+            if self.is_halted {
+                return Some(true);
+            }
+        }
+        let Exchange { has_ended_work, lending, outbox, .. } = &mut self.exchange;
+        (bytes > 0).then(|| std::mem::take(has_ended_work) || lending.has_returns(outbox.taken()))
+    }
+
+    /// A call costs as much as delivering a whole batch, so it is put off while there are batches.
+    #[inline]
+    fn is_busy_delivering(&mut self) -> bool {
+        let (inbox, (turns, taken)) = (&self.exchange.inbox, self.unread_turns);
+        let is_busy = turns < TURNS_PER_READ && inbox.taken() != taken && inbox.has_frame();
+        self.unread_turns = (if is_busy { turns + 1 } else { 0 }, inbox.taken());
+        is_busy
+    }
+}

@@ -1,0 +1,118 @@
+//! The peer's one-sided requests. Each is checked against the window that its slot has at that moment.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::input::Landing;
+use super::output::Output;
+use super::record::{MAX_REQUESTS, Place, Record, Request, Verb};
+use crate::memory::{check_range, check_word, compare_swap};
+use crate::wire::Violation;
+use crate::{Rights, Window};
+
+enum Owed {
+    Answer(Option<u64>),
+    /// The bytes are taken from the window as they are sent.
+    Read(Place, usize),
+}
+
+#[derive(Default)]
+pub(super) struct Serving {
+    /// By slot, each with its generation.
+    granted: Vec<Option<(u32, Window)>>,
+    owed: VecDeque<Owed>,
+}
+
+fn range(place: Place, len: usize) -> Range<usize> {
+    place.offset..place.offset + len
+}
+
+impl Serving {
+    pub(super) fn grant(&mut self, slot: u8, generation: u32, window: &Window) {
+        let slot = usize::from(slot);
+        self.granted.resize(self.granted.len().max(slot + 1), None);
+        self.granted[slot] = Some((generation, window.clone()));
+        self.owed.reserve(MAX_REQUESTS - self.owed.len());
+    }
+
+    pub(super) fn withdraw(&mut self, slot: u8) {
+        self.granted[usize::from(slot)] = None;
+    }
+
+    fn window(&self, place: Place) -> Option<&Window> {
+        let (generation, window) = self.granted.get(usize::from(place.slot))?.as_ref()?;
+        (*generation == place.generation).then_some(window)
+    }
+
+    /// Checks a request, and carries it out unless it is a write, whose bytes are still to come.
+    pub(super) fn on_request(&mut self, Request { place, verb }: Request) -> Result<(), Violation> {
+        if self.owed.len() == MAX_REQUESTS {
+            return Err("the peer has too many requests unanswered");
+        } else if usize::from(place.slot) >= self.granted.len() {
+            return Err("the peer asked for a window that it was never granted");
+        }
+        let window = self.window(place);
+        window.map_or(Ok(()), |window| check(window, place.offset, verb))?;
+        let word = || window.map(|window| window.mapping().atomic(place.offset));
+        let owed = match verb {
+            Verb::Write { .. } => return Ok(()),
+            Verb::Read { len } => Owed::Read(place, len),
+            Verb::CompareSwap { expected, new } => {
+                Owed::Answer(word().map(|word| compare_swap(word, expected, new)))
+            }
+            Verb::FetchAdd(addend) => {
+                Owed::Answer(word().map(|word| word.fetch_add(addend, SeqCst)))
+            }
+        };
+        self.owed.push_back(owed);
+        Ok(())
+    }
+
+    /// Where the last `left` bytes of a write of `len` go.
+    pub(super) fn landing(&self, place: Place, len: usize, left: usize) -> Landing<'_> {
+        self.window(place).map_or(Landing::Nowhere, |window| {
+            Landing::Window(window, place.offset + len - left..place.offset + len)
+        })
+    }
+
+    /// All of a write's bytes have come. Says whether they have all landed.
+    pub(super) fn end_write(&mut self, place: Place) -> bool {
+        let has_landed = self.window(place).is_some();
+        self.owed.push_back(Owed::Answer(has_landed.then_some(0)));
+        has_landed
+    }
+
+    #[inline]
+    pub(super) fn has_output(&self) -> bool {
+        !self.owed.is_empty()
+    }
+
+    pub(super) fn fill(&mut self, output: &mut Output) {
+        while output.has_room()
+            && let Some(owed) = self.owed.pop_front()
+        {
+            let value = match owed {
+                Owed::Answer(value) => value,
+                Owed::Read(place, len) => self.window(place).map(|window| {
+                    output.push(Record::Data { len });
+                    output.push_window(window, Some(place.slot), range(place, len));
+                    0
+                }),
+            };
+            output.push(Record::Answer(value));
+        }
+    }
+}
+
+fn check(window: &Window, offset: usize, verb: Verb) -> Result<(), Violation> {
+    let (right, fits) = match verb {
+        Verb::Read { len } => (Rights::READ, check_range(offset, len, window.size())),
+        Verb::Write { len, .. } => (Rights::WRITE, check_range(offset, len, window.size())),
+        Verb::CompareSwap { .. } | Verb::FetchAdd(_) => {
+            (Rights::ATOMIC, check_word(offset, window.size()))
+        }
+    };
+    let is_allowed = fits.is_ok() && window.rights().contains(right);
+    if is_allowed { Ok(()) } else { Err("the peer's operation is beyond its window or its rights") }
+}
