@@ -95,7 +95,7 @@ fn show_device(device: &Device) -> String {
 
 fn show_terms(Side { connection: terms, .. }: &Side) -> String {
     let room = match terms.device {
-        Some(_) => format!("{} credits", terms.credits),
+        Some(_) => format!("credit to send {} packets", terms.credits),
         None => format!("room for {}", size(terms.credits as usize)),
     };
     let (small, largest) = (size(terms.small_message), size(terms.max_message));

@@ -24,7 +24,7 @@ pub struct Connection {
     pub can_read: bool,
     /// The room for sending, as in [`stats::Connection`](crate::stats::Connection).
     pub credits: u64,
-    /// The time between this side's heartbeats, if its transport has any.
+    /// The time between this side's heartbeats, over RDMA.
     pub heartbeat_ms: Option<u64>,
     /// Present over RDMA.
     pub device: Option<Device>,
@@ -58,18 +58,20 @@ pub struct Device {
 /// Describes a connection, if it is open. This blocks briefly.
 pub fn describe(endpoint: &Endpoint, conn: ConnId) -> Option<Connection> {
     let found = &endpoint.connections.slots[endpoint.connections.find(conn)?];
-    let has_heartbeats = found.link.as_ref()?.needs_ticks();
+    found.link.as_ref()?;
     let Terms { version, small_message, max_send, can_lend, can_read, .. } = found.terms;
     let port = endpoint.control.commands.ask(move |controller| controller.port_of(conn.serial()));
     let counted = endpoint.stats().snapshot().workers.pop()?.connections;
+    let device = port.ok()?.map(Device::from_port);
+    let heartbeat = millis(endpoint.shared().local.settings.heartbeat);
     Some(Connection {
         wire_version: version,
         small_message,
         max_message: if can_lend { max_send } else { small_message },
         can_read,
         credits: counted.iter().find(|counted| counted.id == conn.serial())?.credits,
-        heartbeat_ms: has_heartbeats.then(|| millis(endpoint.shared().local.settings.heartbeat)),
-        device: port.ok()?.map(Device::from_port),
+        heartbeat_ms: device.is_some().then_some(heartbeat),
+        device,
     })
 }
 

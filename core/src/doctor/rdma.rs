@@ -46,7 +46,7 @@ pub(super) fn examine(findings: &mut Findings, config: &Config, workers: &[Place
     }
     if cards.is_empty() {
         return findings
-            .fine("rdma", "this machine has no RDMA device, so only shm:// addresses work");
+            .fine("rdma", "this machine has no RDMA device, so use shm:// and tcp:// addresses");
     }
     let refusal =
         |node: &String| rustix::fs::access(node, Access::READ_OK | Access::WRITE_OK).err();

@@ -205,7 +205,7 @@ fn no_device(cause: io::Error) -> Error {
     };
     if cards == 0 {
         return Error::Host(String::from(
-            "this machine has no RDMA device; use shm://NAME within one host, or add a card or Soft-RoCE",
+            "this machine has no RDMA device; use tcp://HOST:PORT, or shm://NAME within one host, or add a card or Soft-RoCE",
         ));
     }
     let open = |node: fs::DirEntry| fs::File::options().read(true).write(true).open(node.path());
