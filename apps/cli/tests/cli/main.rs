@@ -224,7 +224,9 @@ fn a_server_outlives_killed_clients(listen_at: &str, quick: usize) {
             .next()
             .unwrap();
         let descriptors = fs::read_dir(format!("/proc/{}/fd", server.0.id())).unwrap().count();
-        (descriptors, server.maps().matches("memfd:").count(), heap.parse::<usize>().unwrap())
+        // A card's shared buffers stay, as the pool does.
+        let maps = server.maps().replace("memfd:sidelane-shared", "");
+        (descriptors, maps.matches("memfd:").count(), heap.parse::<usize>().unwrap())
     };
     kill_clients(4);
     eventually("only the pool is mapped", || usage().1 == 1);
