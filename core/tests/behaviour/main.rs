@@ -67,6 +67,7 @@ fn main() {
         host_limits::tests(),
         #[cfg(all(feature = "rdma", not(feature = "rdma-dlopen")))]
         cards::tests(),
+        #[cfg(all(feature = "rdma", not(feature = "rdma-dlopen")))]
         cards::economy::tests(),
         devices::tests(),
         confinement::tests(),
