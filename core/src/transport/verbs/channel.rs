@@ -209,7 +209,7 @@ impl transport::Channel for Channel {
             terms.max_copied = longest_deep_body(terms.small_message);
         }
         let credit = Credit::new(credits, adapts, adapts && theirs.starts_deep);
-        let mut link = Link::new(packets, granted, offer, (credit, credits), terms);
+        let mut link = Link::new(packets, granted, offer, credit, terms);
         if is_iwarp && terms.version > 1 {
             link.let_client_begin(self.wanted.is_none());
         }

@@ -57,6 +57,11 @@ impl Credit {
         self.acknowledged
     }
 
+    /// The packets that the peer's own buffers take.
+    pub(super) fn shallow_window(&self) -> usize {
+        self.credits as usize
+    }
+
     pub(super) fn adapts(&self) -> bool {
         self.adapts
     }

@@ -51,12 +51,12 @@ impl Link {
         mut packets: PacketQueue,
         granted: Granted,
         offer: &Offer,
-        (credit, credits): (Credit, usize),
+        credit: Credit,
         terms: Terms,
     ) -> Self {
         Self {
-            inbox: Inbox::new(&mut packets, credits, credit.adapts(), terms),
-            outbox: Outbox::new(&packets, credit, credits, terms),
+            inbox: Inbox::new(&mut packets, credit.shallow_window(), credit.adapts(), terms),
+            outbox: Outbox::new(&packets, credit, terms),
             packets,
             in_burst: false,
             operations: VecDeque::new(),

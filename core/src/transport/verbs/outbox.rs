@@ -73,7 +73,8 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(packets: &PacketQueue, credit: Credit, credits: usize, terms: Terms) -> Self {
+    pub(super) fn new(packets: &PacketQueue, credit: Credit, terms: Terms) -> Self {
+        let credits = credit.shallow_window();
         let mut spare = Vec::with_capacity(packets.sizes.send_buffers() + 1);
         spare.extend(std::iter::from_fn(|| packets.own_buffers.take(packets.user)));
         let most_packets = if credit.adapts() { DEEP_RECEIVES } else { credits + 1 };
@@ -104,6 +105,11 @@ impl Outbox {
         packet::buffer_len(self.terms.small_message)
     }
 
+    /// The longest packet that the peer's window takes now.
+    fn packet_len(&self) -> usize {
+        if self.credit.is_deep() { DEEP_BUFFER } else { self.short_len() }
+    }
+
     #[inline(always)]
     fn cursor(&self) -> usize {
         self.cursor as usize
@@ -125,8 +131,7 @@ impl Outbox {
 
     /// A packet counts as full.
     pub(super) fn untaken_bytes(&self) -> usize {
-        let capacity = if self.credit.is_deep() { DEEP_BUFFER } else { self.short_len() };
-        self.packets() * capacity + self.lent_bytes
+        self.packets() * self.packet_len() + self.lent_bytes
     }
 
     pub(super) fn lent_bytes(&self) -> usize {
@@ -188,7 +193,7 @@ impl Outbox {
             let unused = mem::replace(&mut self.open, buffer);
             self.put_by(packets, unused);
         }
-        self.open.limit_to(if self.credit.is_deep() { DEEP_BUFFER } else { self.short_len() });
+        self.open.limit_to(self.packet_len());
     }
 
     /// Room for the content of a frame that [fits](Self::fits).
