@@ -1,4 +1,4 @@
-//! Supplies what the peers take from outside their source: the payload code and a version.
+//! Supplies what the peers take from outside their source: the payload code and their versions.
 
 use std::path::Path;
 use std::{env, fs};
@@ -9,8 +9,10 @@ fn main() {
     share_payload_code();
     println!("cargo::rerun-if-changed=Cargo.lock");
     let lock = fs::read_to_string("Cargo.lock").expect("the lock file can be read");
-    let entry = lock.split_once("name = \"iceoryx2\"\n").expect("iceoryx2 is locked").1;
-    println!("cargo::rustc-env=ICEORYX2_VERSION={}", entry.split('"').nth(1).unwrap_or("unknown"));
+    for (name, variable) in [("iceoryx2", "ICEORYX2_VERSION"), ("omq-tokio", "OMQ_TOKIO_VERSION")] {
+        let entry = lock.split_once(&format!("name = \"{name}\"\n")).expect("it is locked").1;
+        println!("cargo::rustc-env={variable}={}", entry.split('"').nth(1).unwrap_or("unknown"));
+    }
 }
 
 /// Every contestant does the same work as `sidelane bench`. Items that need the library are left

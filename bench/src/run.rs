@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use sidelane::{Address, CloseReason, Config, Transport};
 
-use crate::client::{self, CutShort, Job, Tally};
+use crate::client::{self, CutShort, Job, Routes, Tally};
 use crate::collector::COLLECT_EVERY;
 use crate::schedule::Schedule;
 use crate::{Length, Mode, Placement, Recorder, Report, Workload};
@@ -127,11 +127,18 @@ pub fn run(
         }
         None => return Err(silence),
     };
-    let transport = address.transport();
-    let mut report = collector.report(workload.op.name(), &transport.to_string(), workload.size);
+    let Routes { transports, obstacles } = &tally.routes;
+    let names = Vec::from_iter(transports.iter().map(Transport::to_string)).join("+");
+    let mut report = collector.report(workload.op.name(), &names, workload.size);
     (report.interrupted, report.client) = (vigil.is_interrupted, Some(Placement::from(&worker)));
     report.warnings.extend(worker.warnings);
-    if transport == Transport::Shm && worker.core.is_some() && worker.core == tally.server.core {
+    report
+        .warnings
+        .extend(obstacles.iter().map(|fallback| format!("auto:// fell back; {fallback}")));
+    if transports.contains(&Transport::Shm)
+        && worker.core.is_some()
+        && worker.core == tally.server.core
+    {
         let warning = "it shares its core with the server; name another with --cores";
         report.warnings.push(warning.to_owned());
     }

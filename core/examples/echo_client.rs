@@ -4,7 +4,7 @@ use sidelane::{Config, Endpoint, Event};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let address = std::env::args().nth(1).unwrap_or("shm://echo".into());
-    let mut endpoint = Endpoint::new(&Config::default())?;
+    let mut endpoint = Endpoint::new(&Config::from_env()?)?;
     let server = endpoint.connect(address)?;
     endpoint.send(server, b"hello")?;
     let mut outcome = None;

@@ -4,7 +4,7 @@ use sidelane::{Config, Endpoint, Event};
 
 fn main() -> sidelane::Result<()> {
     let address = std::env::args().nth(1).unwrap_or("shm://echo".into());
-    let mut endpoint = Endpoint::new(&Config::default())?;
+    let mut endpoint = Endpoint::new(&Config::from_env()?)?;
     println!("listening on {}", endpoint.listen(address)?.address());
     loop {
         endpoint.wait(None);

@@ -3,6 +3,7 @@
 
 pub use crate::transport::fuzzing::*;
 use crate::wire::hello::HelloPacket;
+use crate::wire::meeting::Note;
 use crate::wire::pattern::Pattern;
 use crate::wire::refusal::Refusal;
 use crate::{Address, Hello};
@@ -17,8 +18,11 @@ pub fn hello(bytes: &[u8]) {
     }
 }
 
-/// The private data of a reject.
+/// The private data of a reject, or a meeting's note, which comes in the same place.
 pub fn reject(bytes: &[u8]) {
+    if let Ok(note) = Note::decode(bytes) {
+        assert_eq!(Note::decode(&note.encode()), Ok(note));
+    }
     let text = match Refusal::decode(bytes).into_reason().map_err(|to| to.parse::<Address>()) {
         Ok(reason) => reason.to_string(),
         Err(Err(error)) => error.to_string(),

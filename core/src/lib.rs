@@ -58,8 +58,9 @@ mod wire;
 
 pub use base::timers::TimerId;
 pub use base::{
-    Address, CallError, CallId, Cause, CloseReason, ConnId, Credentials, Ending, Error, Peer,
-    PerConnection, Refused, Responder, Result, Rights, SubscriptionId, TopicId, Transport,
+    Address, CallError, CallId, Cause, Certificate, CloseReason, ConnId, Credentials, Ending,
+    Error, Fallback, FallbackCause, Peer, PerConnection, Refused, Responder, Result, Rights,
+    SubscriptionId, TopicId, Transport,
 };
 pub use config::{Config, ConfigBuilder, NamedWorker, parse_duration, parse_size};
 pub use connection::{Event, KeptMessage, Message};
@@ -77,7 +78,9 @@ pub use transport::Outcome;
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/guide.md")]
 #[doc = include_str!("../../docs/connecting.md")]
+#[doc = include_str!("../../docs/auto.md")]
 #[doc = include_str!("../../docs/trust.md")]
+#[doc = include_str!("../../docs/tls.md")]
 #[doc = include_str!("../../docs/gateway.md")]
 #[doc = include_str!("../../docs/key-value-store.md")]
 #[doc = include_str!("../../docs/tensors.md")]

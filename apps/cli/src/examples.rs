@@ -44,6 +44,7 @@ pub const STAT: &str = "Examples:
 pub const STREAM: &str = "Examples:
   sidelane stream -b shm://test -S 64 -C 1 -I 100000    the server
   sidelane stream -s shm://test -S 64 -C 1 -I 100000    the client, with the same test
+  sidelane stream -s tcp://10.0.0.7:7471                over TCP, against -b 'tcp://*:7471'
   sidelane stream -s 10.0.0.7 -T v                      against `rstream -T v` on that host";
 
 pub const RUN: &str = "Examples:
@@ -57,11 +58,13 @@ pub const NINEP: &str = "Examples:
 pub const NINEP_SERVE: &str = "Examples:
   sidelane 9p serve /srv/data --listen shm://data --read-only
   sidelane 9p serve /srv/data --listen 'rdma://*:5640' --allow 10.0.0.0/24
-  mount -t 9p -o trans=rdma,port=5640 10.0.0.7 /mnt    on a client";
+  mount -t 9p -o trans=rdma,port=5640 10.0.0.7 /mnt    on a client
+  sidelane 9p serve /srv/data --listen 'tcp://*:5640' --allow 10.0.0.0/24
+  mount -t 9p -o trans=tcp,port=5640 10.0.0.7 /mnt";
 
 pub const NINEP_LS: &str = "Examples:
   sidelane 9p ls shm://data
-  sidelane 9p ls -l rdma://10.0.0.7:5640 models";
+  sidelane 9p ls -l tcp://10.0.0.7:5640 models";
 
 pub const NINEP_GET: &str = "Examples:
   sidelane 9p get shm://data models/large.bin          to ./large.bin

@@ -157,7 +157,9 @@ fn in_background(task: impl FnOnce() + Send + 'static) -> Result<(), Failure> {
 fn log_host_warnings() {
     // Colour would be on, even in a file, whenever another crate of the build enables it.
     let lines = tracing_subscriber::fmt::layer().without_time().with_target(false).with_ansi(false);
-    let host = Targets::new().with_target("sidelane::host", LevelFilter::WARN);
+    let host = Targets::new().with_targets(
+        ["sidelane::host", "sidelane::tls"].map(|target| (target, LevelFilter::WARN)),
+    );
     tracing_subscriber::registry().with(lines.with_writer(std::io::stderr)).with(host).init();
 }
 

@@ -17,7 +17,7 @@ const READY: &str = "listening on ";
 
 #[derive(Args)]
 pub struct Options {
-    /// Where to listen: shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT
+    /// Where to listen: shm://NAME, or one of auto://, tcp://, tls:// and rdma:// with HOST:PORT
     #[arg(value_name = "ADDR")]
     address: Address,
     /// The core to pin to [default: the configuration's workers, else one that is picked]

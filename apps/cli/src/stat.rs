@@ -1,5 +1,6 @@
 //! `sidelane stat`.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -83,6 +84,7 @@ fn describe(worker: &Worker) -> String {
     if !worker.connections.is_empty() {
         text += &connections_table(&worker.connections);
     }
+    text += &fallbacks(worker);
     if !worker.holders.is_empty() {
         text += &holders_table(&worker.holders);
     }
@@ -95,6 +97,28 @@ fn describe(worker: &Worker) -> String {
         let peer = plain(close.peer.as_deref().unwrap_or("(never opened)"));
         let (ago, detail) = (time(close.ago_ns), plain(&close.detail));
         let _ = writeln!(text, "    {ago} ago, #{} {peer}: {detail}", close.id);
+    }
+    text
+}
+
+/// The totals, and then each reason that open connections have, with the first of those.
+fn fallbacks(worker: &Worker) -> String {
+    let mut text = String::new();
+    for (transport, causes) in &worker.fallbacks {
+        let counts = causes.iter().map(|(cause, count)| format!("{count} {}", plain(cause)));
+        let counts = counts.collect::<Vec<_>>().join(", ");
+        let _ = writeln!(text, "  fallbacks from {}: {counts}", plain(transport));
+        let mut by_reason = BTreeMap::<_, Vec<_>>::new();
+        for one in &worker.connections {
+            one.fallbacks
+                .get(transport)
+                .inspect(|why| by_reason.entry(*why).or_default().push(one.id));
+        }
+        for (reason, ids) in by_reason {
+            let more =
+                if ids.len() > 1 { format!(" and {} more", ids.len() - 1) } else { String::new() };
+            let _ = writeln!(text, "    #{}{more}: {}", ids[0], plain(reason));
+        }
     }
     text
 }
@@ -124,12 +148,17 @@ fn holders_table(holders: &[Holder]) -> String {
 }
 
 fn connections_table(connections: &[Connection]) -> String {
-    let heading = "conn,peer,pid,sent,received,to send,to receive,credits,lent,kept,calls,progress";
+    let heading =
+        "conn,peer,pid,over,sent,received,to send,to receive,credits,lent,kept,calls,progress";
     let row = |one: &Connection| {
         vec![
             format!("#{}", one.id),
-            plain(&one.peer),
+            match &one.certificate {
+                Some(name) => plain(&format!("{} ({name})", one.peer)),
+                None => plain(&one.peer),
+            },
             pid(one.pid),
+            plain(&one.transport),
             one.traffic.messages_sent.to_string(),
             one.traffic.messages_received.to_string(),
             one.send_queue.to_string(),

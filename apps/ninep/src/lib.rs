@@ -1,5 +1,5 @@
-//! 9P2000.L on Sidelane: a [`Server`] that Linux mounts over RDMA, and a [`Client`] whose file data
-//! moves by one-sided transfers, over RDMA or shared memory.
+//! 9P2000.L on Sidelane: a [`Server`] that Linux mounts over RDMA or TCP, and a [`Client`] whose
+//! file data moves by one-sided transfers over RDMA or shared memory, and in plain 9P over TCP.
 //!
 //! ```
 //! use sidelane_ninep::{Client, Server, ServerOptions};
@@ -25,6 +25,8 @@
 mod client;
 mod error;
 mod files;
+mod framed;
+mod plain;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -45,11 +47,14 @@ mod manual {}
 
 /// The transport of an address, if 9P is carried over it.
 fn transport_of(address: &str) -> sidelane::Result<sidelane::Transport> {
-    use sidelane::Transport::{Rdma, Shm};
-    match address.parse::<sidelane::Address>()?.transport() {
-        transport @ (Shm | Rdma) => Ok(transport),
-        other => Err(sidelane::Error::Invalid(format!(
-            "address {address:?}: 9P is not carried over {other}; use shm://NAME or rdma://HOST:PORT"
-        ))),
-    }
+    use sidelane::Transport::{Rdma, Shm, Tcp};
+    let parsed: sidelane::Address = address.parse()?;
+    let why = match parsed.transport() {
+        Tcp if parsed.service().is_some() => "9P over TCP takes no service name".to_owned(),
+        transport @ (Shm | Rdma | Tcp) => return Ok(transport),
+        other => format!(
+            "9P is not carried over {other}; use shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT"
+        ),
+    };
+    Err(sidelane::Error::Invalid(format!("address {address:?}: {why}")))
 }

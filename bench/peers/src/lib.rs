@@ -8,6 +8,7 @@ pub mod exchange;
 pub mod floor;
 pub mod link;
 pub mod peer;
+pub mod socket;
 
 /// The payloads of `sidelane bench`.
 pub mod payload {

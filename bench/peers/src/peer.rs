@@ -40,6 +40,9 @@ pub struct Options {
     /// Send one way
     #[arg(long)]
     pub stream: bool,
+    /// Over TCP, sleep while there is nothing to do
+    #[arg(long)]
+    pub sleep: bool,
     /// Begin this many round trips a second
     #[arg(long, conflicts_with = "stream")]
     pub rate: Option<u64>,

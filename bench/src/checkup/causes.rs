@@ -1,6 +1,6 @@
 //! What most likely lies behind a failure, and how to mend it.
 
-use sidelane::{Address, CloseReason, Error};
+use sidelane::{Address, CloseReason, Error, Fallback, Peer, Transport};
 
 use super::client::Trouble;
 use super::plan::Plan;
@@ -24,6 +24,26 @@ pub(super) fn remedy_for_connecting(trouble: &Trouble, address: &Address) -> Opt
         }
         _ => return None,
     })
+}
+
+/// What `auto://` has come to, and why it has come to nothing better.
+pub(super) fn explain_choice(peer: &Peer) -> Vec<Step> {
+    if peer.address.transport() != Transport::Auto {
+        return Vec::new();
+    }
+    let explain = |fallback: &Fallback| match fallback.is_expected() {
+        true => Step::new(Status::Ok, "fallback", fallback),
+        false => Step {
+            remedy: Some(format!(
+                "mend that, or take {} out of auto.transports",
+                fallback.transport
+            )),
+            ..Step::new(Status::Warning, "fallback", fallback)
+        },
+    };
+    let chosen =
+        Step::new(Status::Ok, "transport", format!("auto:// has chosen {}", peer.transport));
+    [chosen].into_iter().chain(peer.fallbacks.iter().map(explain)).collect()
 }
 
 /// A path that carries short packets and loses full ones has a lower MTU than its ends.

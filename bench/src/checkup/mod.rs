@@ -94,6 +94,8 @@ impl Visit<'_> {
         let plan = Plan { client: &ours, server: checkup.server.insert(theirs) };
         let steps = &mut checkup.steps;
         steps.push(Step::new(Status::Ok, "connect", "the server answers"));
+        steps
+            .extend(client.endpoint.peer(client.conn).into_iter().flat_map(causes::explain_choice));
         steps.extend(causes::compare_mtus(&plan));
 
         // Each further step would wait as long, to say the same.

@@ -22,7 +22,8 @@ use paced::Paced;
 use ping_pong::PingPong;
 use pipeline::Pipeline;
 use sidelane::{
-    CloseReason, Config, ConnId, Context, Error, Event, Handler, Idle, RemoteWindow, Runtime,
+    CloseReason, Config, ConnId, Context, Error, Event, Fallback, Handler, Idle, Peer,
+    RemoteWindow, Runtime, Transport,
 };
 use stream::Stream;
 
@@ -47,8 +48,29 @@ pub(crate) struct Job {
 pub(crate) struct Tally {
     pub(crate) errors: u64,
     pub(crate) server: Placement,
+    pub(crate) routes: Routes,
     /// Whether the server has accounted for everything.
     pub(crate) is_confirmed: bool,
+}
+
+/// What a run's connections are on, and what kept `auto://` from something better.
+#[derive(Default)]
+pub(crate) struct Routes {
+    pub(crate) transports: Vec<Transport>,
+    pub(crate) obstacles: Vec<Fallback>,
+}
+
+impl Routes {
+    fn note(&mut self, peer: &Peer) {
+        if !self.transports.contains(&peer.transport) {
+            self.transports.push(peer.transport);
+        }
+        for fallback in peer.fallbacks.iter().filter(|fallback| !fallback.is_expected()) {
+            if self.obstacles.iter().all(|known| known.transport != fallback.transport) {
+                self.obstacles.push(fallback.clone());
+            }
+        }
+    }
 }
 
 /// Mail that asks the client to finish what is in flight, and to report.
@@ -91,6 +113,7 @@ fn start_with<D: Driver>(
             spell: Spell::WarmUp,
             dialler: Dialler::new(job.address.clone(), &job.workload, pending_requests),
             server: None,
+            routes: Routes::default(),
             job,
         }
     })
@@ -116,11 +139,13 @@ struct Client<D> {
     spell: Spell,
     dialler: Dialler,
     server: Option<Placement>,
+    routes: Routes,
     job: Job,
 }
 
 impl<D: Driver> Client<D> {
     fn on_connected(&mut self, cx: &mut Context<'_>, conn: ConnId, window: Option<RemoteWindow>) {
+        cx.peer(conn).inspect(|peer| self.routes.note(peer));
         self.server = cx.peer(conn).and_then(|peer| decode_worker(&peer.data));
         let Some(server) = &self.server else { return self.end(cx, Err(Failure::NotABenchServer)) };
         self.lanes.notifies = self.lanes.terms.notifies(server.idle != "spin");
@@ -190,7 +215,8 @@ impl<D: Driver> Client<D> {
         self.driver.on_tally();
         let by_server = self.lanes.all.iter().map(|lane| lane.server_errors);
         let errors = by_server.fold(self.lanes.errors, u64::saturating_add);
-        let tally = self.server.take().map(|server| Tally { errors, server, is_confirmed });
+        let routes = std::mem::take(&mut self.routes);
+        let tally = self.server.take().map(|server| Tally { errors, server, routes, is_confirmed });
         self.end(cx, tally.ok_or(Failure::NotABenchServer));
     }
 

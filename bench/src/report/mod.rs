@@ -98,6 +98,7 @@ pub struct Report {
     /// The version of the serialised form.
     pub format: u32,
     /// `shm`, `tcp` or `rdma`.
+    /// Of `auto://` it is the one that was used, or several, such as `shm+tcp`, if connections differed.
     pub transport: String,
     /// The operation's name.
     pub op: String,

@@ -21,6 +21,10 @@ pub enum Transport {
     Rdma,
     /// TCP, on any network.
     Tcp,
+    /// TCP with TLS 1.3, which encrypts it and proves who the server is.
+    Tls,
+    /// The best of those that both sides allow and that works. Only addresses and requests have it.
+    Auto,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -38,6 +42,8 @@ pub(crate) enum Location {
 /// | `shm:///path/of/socket` | `shm:///path/of/socket#SERVICE` |
 /// | `rdma://HOST:PORT` | `rdma://HOST:PORT/SERVICE` |
 /// | `tcp://HOST:PORT` | `tcp://HOST:PORT/SERVICE` |
+/// | `tls://HOST:PORT` | `tls://HOST:PORT/SERVICE` |
+/// | `auto://HOST:PORT` | `auto://HOST:PORT/SERVICE` |
 ///
 /// `HOST` is a name, an IPv4 address or an IPv6 address in brackets. A listener can also use
 /// `0.0.0.0`, `[::]` or `*`, and port 0.
@@ -109,8 +115,12 @@ impl Address {
 
     /// The host, if it is given as an IP address, as a remote client's always is.
     pub fn ip(&self) -> Option<IpAddr> {
+        self.host()?.parse().ok()
+    }
+
+    pub(crate) fn host(&self) -> Option<&str> {
         match self.location() {
-            Location::Host(host, _) => host.parse().ok(),
+            Location::Host(host, _) => Some(host),
             _ => None,
         }
     }
@@ -136,7 +146,8 @@ impl FromStr for Address {
 }
 
 fn parse(text: &str) -> Result<Address, String> {
-    const FORMS: &str = "write shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT";
+    const FORMS: &str =
+        "write shm://NAME, auto://HOST:PORT, tcp://HOST:PORT, tls://HOST:PORT or rdma://HOST:PORT";
     let (scheme, rest) = text.split_once("://").ok_or(format!("it names no transport; {FORMS}"))?;
     if text.contains(char::is_control) {
         return Err("it holds a control character; remove that".to_owned());
@@ -154,13 +165,15 @@ fn parse(text: &str) -> Result<Address, String> {
         "shm" => (Transport::Shm, Location::Path(location.into())),
         "rdma" => (Transport::Rdma, host_and_port(location, Transport::Rdma)?),
         "tcp" => (Transport::Tcp, host_and_port(location, Transport::Tcp)?),
+        "tls" => (Transport::Tls, host_and_port(location, Transport::Tls)?),
+        "auto" => (Transport::Auto, host_and_port(location, Transport::Auto)?),
         _ => return Err(format!("{scheme:?} is not a transport; {FORMS}")),
     };
     let service = (!service.is_empty()).then(|| name(service, "service")).transpose()?;
     Ok(Address::new(transport, location, service))
 }
 
-fn is_plain(text: &str) -> bool {
+pub(crate) fn is_plain(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
@@ -216,6 +229,8 @@ mod tests {
             ("rdma://192.0.2.1:7471", None),
             ("rdma://[2001:db8::1]:0/orders", Some("orders")),
             ("tcp://node-7.example:7471/orders", Some("orders")),
+            ("tls://node-7.example:7471", None),
+            ("auto://node-7.example:7471/orders", Some("orders")),
             ("rdma://[fe80::1%eth0]:1", None),
             ("rdma://node-7.example:7471/orders", Some("orders")),
         ];

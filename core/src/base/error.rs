@@ -208,7 +208,7 @@ pub enum CloseReason {
     /// The server cannot take a connection now. Trying later may work.
     #[error("the server is not taking connections: {0}")]
     Unavailable(String),
-    /// One side does not admit the other's user, or they share no protocol version.
+    /// One side does not admit the other's user or certificate, or they share no protocol.
     #[error("refused: {0}")]
     Refused(String),
     /// The server redirected, and the redirect was not followed.

@@ -4,6 +4,7 @@ mod address;
 mod call_error;
 mod epoll;
 mod error;
+mod fallback;
 mod ids;
 mod peer;
 mod rights;
@@ -12,16 +13,17 @@ pub(crate) mod timers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use address::Location;
 pub use address::{Address, Transport};
+pub(crate) use address::{Location, is_plain};
 pub use call_error::{CallError, Cause};
 pub(crate) use epoll::{
     EDGES, WAIT_BATCH, Watched, new_epoll, new_eventfd, new_timer, set_timer, wait,
 };
 pub use error::{CloseReason, Ending, Error, Refused, Result};
+pub use fallback::{Fallback, FallbackCause};
 pub(crate) use ids::next_serial;
 pub use ids::{CallId, ConnId, PerConnection, Responder, SubscriptionId, TopicId};
-pub use peer::{Credentials, Peer};
+pub use peer::{Certificate, Credentials, Peer};
 pub use rights::Rights;
 pub(crate) use tally::{Tally, Ticket};
 pub(crate) use timers::{Standstill, millis};

@@ -1,10 +1,13 @@
 //! Who is at the other end.
 #![allow(unsafe_code)]
 
-use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::SystemTime;
+use std::{fmt, io};
 
-use super::{Address, Error, Result};
+use super::{Address, Error, Fallback, Result, Transport};
 
 /// Who a same-host peer is, as the kernel says.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,6 +23,37 @@ pub struct Credentials {
     pub groups: Vec<u32>,
 }
 
+/// Who a TLS peer is. It has proved that it holds this certificate's key, and that `tls.authority`
+/// signed it.
+///
+/// It is shown as its first URI, DNS name or IP address, or else its subject.
+#[derive(Clone, PartialEq, Eq, derive_more::Debug)]
+#[non_exhaustive]
+pub struct Certificate {
+    /// As RFC 4514 writes it, such as `CN=orders,O=Example`.
+    pub subject: String,
+    /// The DNS names in its `subjectAltName`.
+    pub dns_names: Vec<String>,
+    /// The IP addresses in that.
+    pub ip_addresses: Vec<IpAddr>,
+    /// The URIs in that, such as a SPIFFE id.
+    pub uris: Vec<String>,
+    /// The end of its validity. A connection that is open then stays open.
+    pub expires: SystemTime,
+    /// The whole of it, in DER.
+    #[debug(skip)]
+    pub der: Vec<u8>,
+}
+
+impl fmt::Display for Certificate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.uris.first().or(self.dns_names.first()).cloned();
+        let name = name.or_else(|| self.ip_addresses.first().map(IpAddr::to_string));
+        // It ends up in logs and on terminals.
+        f.pad(&name.as_ref().unwrap_or(&self.subject).replace(char::is_control, "?"))
+    }
+}
+
 /// The other side of a request or a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -27,8 +61,15 @@ pub struct Peer {
     /// For a client, the address that accepted it. For a server, the client's address over RDMA
     /// and TCP, and the listener's over shared memory.
     pub address: Address,
+    /// What carries the connection. In the request of an `auto://` client it is [`Transport::Auto`],
+    /// since it is chosen after the accept.
+    pub transport: Transport,
+    /// For `auto://`: each better transport, from the best, and why it is not used.
+    pub fallbacks: Vec<Fallback>,
     /// Known over shared memory only.
     pub credentials: Option<Credentials>,
+    /// Known over TLS, and after a meeting there: a server's always, and a client's if `tls.client_certificates` asks for it.
+    pub certificate: Option<Arc<Certificate>>,
     /// The application's bytes from its hello.
     pub data: Vec<u8>,
 }

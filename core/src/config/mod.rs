@@ -19,7 +19,7 @@ use value::Value;
 pub(crate) use value::show_size;
 pub use value::{parse_duration, parse_size};
 
-use crate::{Error, Policy, Result};
+use crate::{Error, Policy, Result, Transport};
 
 /// Checked settings for endpoints and workers. Cheap to clone.
 ///
@@ -63,7 +63,10 @@ impl Config {
     /// As [`load`](Self::load), and if the file has no such table.
     pub fn load_table(path: impl AsRef<Path>, table: &str) -> Result<Self> {
         let path = path.as_ref();
-        file::parse(&file::read(path)?, &format!("{}:", path.display()), table)?.env().build()
+        let mut builder = file::parse(&file::read(path)?, &format!("{}:", path.display()), table)?;
+        let directory = path.parent().unwrap_or(path);
+        builder.settings.paths().for_each(|named| *named = directory.join(&named));
+        builder.env().build()
     }
 
     /// The defaults, overridden by [variables](ConfigBuilder::env).
@@ -93,8 +96,17 @@ impl Config {
 
     /// The setting of a key that holds a count or a size, such as `pool.size`, if it is set.
     pub fn number(&self, key: &str) -> Option<usize> {
+        parse_size(&self.shown(key)?).ok()
+    }
+
+    /// The setting of a key that holds a time, such as `timeouts.accept`.
+    pub fn duration(&self, key: &str) -> Option<std::time::Duration> {
+        parse_duration(&self.shown(key)?).ok()
+    }
+
+    fn shown(&self, key: &str) -> Option<String> {
         let (_, shown) = self.settings.shown().into_iter().find(|(known, _)| *known == key)?;
-        parse_size(shown?.trim_matches('"')).ok()
+        Some(shown?.trim_matches('"').to_owned())
     }
 
     /// The effective settings, as a file that reads back the same.
@@ -168,9 +180,13 @@ impl ConfigBuilder {
     /// # Errors
     ///
     /// [`Error::Invalid`], with the key, the cause and the remedy.
-    pub fn build(self) -> Result<Config> {
+    pub fn build(mut self) -> Result<Config> {
         if let Some(error) = self.error {
             return Err(error);
+        }
+        // The files are read again later, when the process may have changed its directory.
+        for path in self.settings.paths() {
+            *path = std::path::absolute(&path).unwrap_or_else(|_| path.clone());
         }
         check(&self.settings).map_err(|(key, cause)| invalid(&self.origins, &key, &cause))?;
         Ok(Config { settings: Arc::new(self.settings), origins: Arc::new(self.origins) })
@@ -208,7 +224,31 @@ fn check(settings: &Settings) -> Result<(), (String, String)> {
             ),
         );
     }
+    check_tls(settings).or_else(|(key, cause)| fail(key, cause.to_owned()))?;
+    check_auto(&settings.auto_transports)
+        .or_else(|cause| fail("auto.transports", cause.to_owned()))?;
     named::check(&settings.named)
+}
+
+fn check_auto(listed: &[Transport]) -> Result<(), &'static str> {
+    if listed.is_empty() || listed.contains(&Transport::Auto) {
+        Err("list one or more of shm, rdma, and tcp or tls")
+    } else if listed.contains(&Transport::Tcp) && listed.contains(&Transport::Tls) {
+        Err("with tcp beside tls, anyone could go round TLS; keep one of them")
+    } else {
+        Ok(())
+    }
+}
+
+fn check_tls(settings: &Settings) -> Result<(), (&'static str, &'static str)> {
+    match (&settings.tls_certificate, &settings.tls_key, &settings.tls_authority) {
+        (Some(_), None, _) => Err(("tls.certificate", "it needs its private key; set tls.key")),
+        (None, Some(_), _) => Err(("tls.key", "it needs its certificate; set tls.certificate")),
+        (.., None) if settings.tls_client_certificates != Policy::Off => {
+            Err(("tls.client_certificates", "nothing says who may sign them; set tls.authority"))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn invalid(origins: &Origins, key: &str, cause: &str) -> Error {

@@ -2,16 +2,18 @@
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use sidelane_mempool::Pool;
 
 use super::value::{
-    Cores, Count, Flag, Groups, Idling, Insistence, Ip, Kind, Read, Size, Time, Users, Value,
+    Cores, Count, File, Flag, Groups, Host, Idling, Insistence, Ip, Kind, Read, Size, Time,
+    Transports, Users, Value,
 };
 use super::{ConfigBuilder, NamedWorker};
 use crate::base::MAX_MESSAGE;
-use crate::{Credentials, Idle, Policy, Transport};
+use crate::{Address, Credentials, Idle, Policy, Transport};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -152,6 +154,26 @@ settings! {
     /// a process that is stopped.
     "tcp.timeout" tcp_timeout(Duration): Duration as Time = Duration::from_secs(4), Duration::from_secs(3)..=Duration::from_secs(120);
 
+    /// A PEM file with this side's certificate, and then any that link it to its authority.
+    "tls.certificate" tls_certificate(PathBuf): Option<PathBuf> as File = None;
+    /// A PEM file with that certificate's private key.
+    "tls.key" tls_key(PathBuf): Option<PathBuf> as File = None;
+    /// A PEM file with the certificates of the authorities that this side trusts to sign its peers'.
+    "tls.authority" tls_authority(PathBuf): Option<PathBuf> as File = None;
+    /// Whether a server's clients must show a certificate that the authority has signed.
+    "tls.client_certificates" tls_client_certificates(Policy): Policy as Insistence = Policy::Off;
+    /// The name that a server's certificate must have, in place of the host in its address.
+    "tls.server_name" tls_server_name(String): Option<String> as Host = None;
+    /// Whether an endpoint may have TLS connections beside peers that can read its pool, and so
+    /// those connections' plain text.
+    "tls.share_pool" tls_share_pool(bool): bool as Flag = false;
+
+    /// What `auto://` may use, in any order. The two sides meet over TLS if that is listed, and
+    /// else over TCP.
+    "auto.transports" auto_transports(&[Transport]): Vec<Transport> as Transports = vec![Transport::Shm, Transport::Rdma, Transport::Tcp];
+    /// How long `auto://` tries each better transport before it goes on to the next.
+    "auto.timeout" auto_timeout(Duration): Duration as Time = Duration::from_secs(2), TIMEOUTS;
+
     /// Other users whom this side will connect with over shared memory.
     "shm.allow_users" allow_users(&[u32]): Vec<u32> as Users = Vec::new();
     /// Groups whose members this side will connect with over shared memory.
@@ -189,6 +211,26 @@ impl Settings {
     pub(crate) fn buffer_for(&self, transport: Transport) -> usize {
         let usual = if transport == Transport::Shm { MIB } else { 256 * KIB };
         self.stream_buffer.map_or(usual, usize::next_power_of_two)
+    }
+
+    /// What the two sides of an `auto://` connection meet on.
+    pub(crate) fn meeting_transport(&self) -> Transport {
+        if self.auto_transports.contains(&Transport::Tls) { Transport::Tls } else { Transport::Tcp }
+    }
+
+    /// The transport on which a client and a server first reach each other at an address.
+    pub(crate) fn first_transport(&self, address: &Address) -> Transport {
+        match address.transport() {
+            Transport::Auto => self.meeting_transport(),
+            transport => transport,
+        }
+    }
+
+    /// The settings that name files.
+    pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        [&mut self.tls_certificate, &mut self.tls_key, &mut self.tls_authority]
+            .into_iter()
+            .flatten()
     }
 
     /// Whether a same-host peer's user may connect with this side.

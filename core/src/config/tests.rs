@@ -89,11 +89,27 @@ fn a_mistake_gets_one_line_with_the_place_the_cause_and_the_remedy() {
         ("[connection]\nring = 5000", "is not a power of two; try 8KiB"),
         ("[timeouts]\nclose = 5", "write it with a unit"),
         ("[shm]\nallow_users = ['no such user']", "there is no user"),
+        ("[auto]\ntransports = ['tcp', 'tls']", "line 2: auto.transports: with tcp beside tls"),
+        ("[auto]\ntransports = []", "list one or more of"),
+        ("[auto]\ntransports = ['shm', 'udp']", "write one of shm, rdma, tcp, tls"),
+        ("[tls]\ncertificate = 'a.pem'", "line 2: tls.certificate: it needs its private key"),
+        ("[tls]\nkey = '-----BEGIN PRIVATE KEY-----'", "line 2: tls.key: this is not a path"),
+        ("[tls]\nclient_certificates = 'require'", "set tls.authority"),
+        ("[tls]\nserver_name = 'host:7471'", "is not a host"),
     ];
     for (text, expected) in cases {
         let message = text.parse::<Config>().unwrap_err().to_string();
         assert!(message.contains(expected) && !message.contains('\n'), "{text:?} gave {message:?}");
     }
+}
+
+#[test]
+fn a_relative_path_starts_at_the_file_that_names_it_and_reads_back() {
+    let config = load(b"[tls]\nauthority = 'keys/a \"b\".pem'").unwrap();
+    assert_eq!(config.settings.tls_authority, Some(std::env::temp_dir().join("keys/a \"b\".pem")));
+    assert_eq!(config.to_toml().parse::<Config>().unwrap().settings, config.settings);
+    let built = Config::builder().tls_authority("a.pem".into()).build().unwrap();
+    assert_eq!(built.settings.tls_authority, Some(std::env::current_dir().unwrap().join("a.pem")));
 }
 
 #[test]

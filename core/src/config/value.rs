@@ -1,9 +1,11 @@
 //! Reading single values as people write them, and writing them back.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Error, Idle, Policy, Result};
+use crate::base::is_plain;
+use crate::{Error, Idle, Policy, Result, Transport};
 
 /// A value from a file, or from [`ConfigBuilder::set`](crate::ConfigBuilder::set). Numbers and
 /// booleans are kept as text, so that quoting one changes nothing.
@@ -77,6 +79,12 @@ const IDLES: [(&str, Idle); 3] =
     [("spin", Idle::Spin), ("adaptive", Idle::Adaptive), ("sleep", Idle::Sleep)];
 const POLICIES: [(&str, Policy); 3] =
     [("require", Policy::Require), ("prefer", Policy::Prefer), ("off", Policy::Off)];
+const TRANSPORTS: [(&str, Transport); 4] = [
+    ("shm", Transport::Shm),
+    ("rdma", Transport::Rdma),
+    ("tcp", Transport::Tcp),
+    ("tls", Transport::Tls),
+];
 
 kinds! {
     Count: usize, |value| read_count(value.text()?), value.to_string();
@@ -86,6 +94,9 @@ kinds! {
     Idling: Idle, |value| value.choice(&IDLES), format!("\"{value:?}\"").to_lowercase();
     Insistence: Policy, |value| value.choice(&POLICIES), format!("\"{value:?}\"").to_lowercase();
     Ip: IpAddr, |value| read_ip(value.text()?), format!("\"{value}\"");
+    File: PathBuf, |value| read_path(value.text()?), quoted(&value.to_string_lossy());
+    Host: String, |value| read_host(value.text()?), quoted(value);
+    Transports: Vec<Transport>, |value| read_transports(value), format!("{:?}", Vec::from_iter(value.iter().map(Transport::to_string)));
     Cores: Vec<usize>, |value| read_cores(&value.joined()), format!("{value:?}");
     Users: Vec<u32>, |value| read_ids(value, "user", user_id), format!("{value:?}");
     Groups: Vec<u32>, |value| read_ids(value, "group", group_id), format!("{value:?}");
@@ -98,6 +109,33 @@ fn read_count(text: &str) -> Read<usize> {
 
 fn read_ip(text: &str) -> Read<IpAddr> {
     text.parse().map_err(|_| format!("{text:?} is not an IP address; write one with no port"))
+}
+
+/// The text is not repeated, since it may be a private key.
+fn read_path(text: &str) -> Read<PathBuf> {
+    if text.is_empty() || text.contains(char::is_control) || text.contains("-----BEGIN") {
+        return Err("this is not a path; name a file, and keep the PEM text in that".to_owned());
+    }
+    Ok(text.into())
+}
+
+fn read_host(text: &str) -> Read<String> {
+    let bare = text.trim_start_matches('[').trim_end_matches(']');
+    if is_plain(bare) || bare.parse::<IpAddr>().is_ok() {
+        return Ok(bare.to_owned());
+    }
+    Err(format!("{text:?} is not a host; write a name or an IP address, with no port"))
+}
+
+/// A string of JSON's is one of TOML's.
+fn quoted(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+fn read_transports(value: &Value) -> Read<Vec<Transport>> {
+    let text = value.joined();
+    let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
+    names.map(|name| Value::One(name.to_owned()).choice(&TRANSPORTS)).collect()
 }
 
 fn read_cores(text: &str) -> Read<Vec<usize>> {

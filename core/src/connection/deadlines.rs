@@ -28,18 +28,28 @@ impl Connections {
         self.polled_at = polled;
         let mut is_needed = false;
         for index in 0..self.slots.len() {
-            if self.slots[index].is_live() {
-                is_needed |= self.watch_for_stall(index, now)
+            if self.schedule.dormant[index] {
+                is_needed = true;
+            } else if self.slots[index].is_live() {
+                let is_watched = self.watch_for_stall(index, now)
                     | self.watch_answers(index, now)
                     | self.watch_pool(index, now)
                     | self.watch_close(index)
                     | self.review_room(index)
-                    | self.recall_windows(index, now)
-                    | self.tick_link(index, now, polled);
+                    | self.recall_windows(index, now);
+                is_needed |= is_watched | self.tick_link(index, now, polled);
+                self.schedule.dormant[index] = !is_watched && self.is_dormant(index);
             }
         }
         self.tick_drain(now);
         is_needed || self.drain.is_some()
+    }
+
+    /// Whether a tick would find nothing to do until the connection is next heated.
+    fn is_dormant(&self, index: usize) -> bool {
+        let conn = &self.slots[index];
+        let is_in_use = conn.state().is_hot || conn.marks.is_attentive || conn.open_calls > 0;
+        !is_in_use && conn.link.as_ref().is_some_and(|link| link.is_dormant())
     }
 
     /// Whether the peer takes no answers while the pool runs out. A buffer that waited for it then

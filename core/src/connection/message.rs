@@ -221,6 +221,17 @@ impl Connections {
         copy
     }
 
+    /// Moves a message to the heap, so that those behind it can come in. Says whether its connection
+    /// is still open and may have that much more there.
+    pub(crate) fn set_aside(&mut self, message: &mut KeptMessage) -> bool {
+        let (len, budget) = (message.len(), self.account.pool.size());
+        let holdings = self.find(message.conn).map(|index| &self.slots[index].holdings);
+        let receipt = holdings.and_then(|holdings| Receipt::aside(holdings, len, budget));
+        let Some(receipt) = receipt.map(|receipt| receipt.keep(len)) else { return false };
+        message.body = KeptBody::Heap { bytes: message[..].into(), receipt: Some(receipt) };
+        true
+    }
+
     /// Charges a message that was [moved to the heap](KeptMessage::move_to_heap) as a copy
     /// again, so that an application that hoards such messages holds their sender back.
     pub(crate) fn charge_again(&mut self, message: &mut KeptMessage) {

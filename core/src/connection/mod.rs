@@ -4,6 +4,7 @@
 //! and mark it. A poll then delivers its frames and tends it, which is the one place where a link is
 //! taken away. So no handler can pull a message's memory from under itself.
 
+mod body;
 mod closing;
 mod deadlines;
 mod drain;
@@ -25,12 +26,13 @@ mod timing;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+pub(crate) use body::{Body, Encoded};
 pub use event::Event;
 pub use message::{KeptMessage, Message};
 pub(crate) use receive::{Handler, Host};
 pub(crate) use room::{Need, Obstacle, Wants};
 use schedule::Schedule;
-pub(crate) use send::{Body, Encoded, WhenFull, check_header};
+pub(crate) use send::{WhenFull, check_header};
 use sidelane_polling::fork::Origin;
 pub(crate) use slot::Connection;
 use timing::Timing;

@@ -5,7 +5,8 @@ use crate::base::next_serial;
 use crate::control::{EndpointParty, Established, Plan};
 use crate::memory::Holdings;
 use crate::transport::Offer;
-use crate::{CloseReason, ConnId, Error, Hello, Result};
+use crate::wire::hello::Purpose;
+use crate::{Address, CloseReason, ConnId, Error, Hello, Result, Transport};
 
 impl Connections {
     pub(crate) fn check_room(&self, limit: usize) -> Result<()> {
@@ -14,22 +15,26 @@ impl Connections {
         if self.slots.len() - self.schedule.free.len() < limit { Ok(()) } else { Err(error) }
     }
 
-    /// Takes a slot for a connection that is about to be made. Needs [room](Self::check_room).
-    pub(crate) fn add(&mut self, serial: u64, hello: Hello) -> Box<EndpointParty> {
+    /// Takes a slot for a connection that is about to be made at one of these addresses. Needs
+    /// [room](Self::check_room).
+    pub(crate) fn add(&mut self, serial: u64, at: &[Address], hello: Hello) -> Box<EndpointParty> {
         let index = self.schedule.free.pop().unwrap_or(self.slots.len());
         let (endpoint, holdings) =
             (self.endpoint.clone(), Holdings::new(index, self.account.totals.clone()));
-        let conn = Connection::new(
+        let mut conn = Connection::new(
             ConnId::new(serial, index),
             holdings,
             endpoint.load.ticket(),
             endpoint.local.settings.operations,
         );
+        let is_tls = |address| endpoint.local.settings.first_transport(address) == Transport::Tls;
+        conn.details.begins_on_tls = at.iter().any(is_tls);
         let offer = Offer {
             local: endpoint.local.clone(),
             conn: conn.id,
             data: hello.data,
             window: hello.window,
+            purpose: Purpose::Connect,
         };
         let party = EndpointParty {
             endpoint,
@@ -50,7 +55,7 @@ impl Connections {
 
     pub(crate) fn dial(&mut self, plan: Plan, hello: Hello, reconnects: bool) -> ConnId {
         let (serial, redial) = (next_serial(), reconnects.then(|| (plan.clone(), hello.clone())));
-        let party = self.add(serial, hello);
+        let party = self.add(serial, &plan.addresses, hello);
         let conn = party.offer.conn;
         self.slots[conn.index()].details.redial = redial;
         self.endpoint.command(move |controller| controller.connect(serial, party, plan));

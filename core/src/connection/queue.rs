@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
-use super::send::Header;
+use super::body::Header;
 use super::{Connection, Connections, Need};
 use crate::memory::{Account, Claim, Holding, PoolId, Source};
 use crate::wire::frame::{self, MAX_HEADER};

@@ -75,20 +75,17 @@ pub(crate) trait Host: Sized {
     fn serve_hot(&mut self, handler: &mut impl Handler<Self>) -> usize {
         let (mut work, mut at) = (0, 0);
         while let Some(&index) = self.connections().schedule.hot.get(at) {
-            let conn = &mut self.connections().slots[index];
-            match &mut conn.link {
-                Some(link) => dispatch!(link, link: L => {
-                    link.flush();
-                    if link.has_frame() || conn.marks.is_attentive {
-                        work += serve::<L, _>(self, index, handler);
-                    } else {
-                        link.found_nothing();
-                    }
-                }),
-                None => (conn.marks.is_attentive, conn.marks.is_due) = (false, false),
-            }
             let Connections { slots, timing, .. } = self.connections();
-            slots[index].meter(timing);
+            let conn = &mut slots[index];
+            match &mut conn.link {
+                Some(link) => {
+                    dispatch!(link, _link: L => work += serve::<L, _>(self, index, handler))
+                }
+                None => {
+                    (conn.marks.is_attentive, conn.marks.is_due) = (false, false);
+                    conn.meter(timing);
+                }
+            }
             at += 1;
         }
         work
@@ -112,6 +109,22 @@ struct Batch {
     flow: Flow,
 }
 
+impl Batch {
+    #[inline(always)]
+    fn stopped(self) -> Self {
+        Self { flow: Flow::Stopped, ..self }
+    }
+
+    #[inline(always)]
+    fn after(self, frame: Other) -> Self {
+        match frame {
+            Other::Delivered => Self { count: self.count + 1, flow: Flow::Mixed },
+            Other::HasRoomNow => self,
+            Other::Blocked => self.stopped(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Flow {
     /// It has had nothing but small messages.
@@ -124,97 +137,105 @@ enum Flow {
 /// Delivers one batch of a connection's frames, and does its chores.
 #[inline(always)]
 fn serve<L: Link, H: Host>(host: &mut H, index: usize, handler: &mut impl Handler<H>) -> usize {
-    // The first frame goes by itself, so that a lone message pays nothing for the loop.
-    let mut batch =
-        deliver::<L, H, true>(host, index, Batch { count: 0, flow: Flow::Streaming }, handler);
-    if batch.flow != Flow::Stopped && host.connections().has_frame::<L>(index) {
-        unlikely();
-        batch = deliver_rest::<L, H>(host, index, batch, handler);
-    }
     let connections = host.connections();
     let conn = &mut connections.slots[index];
-    let Some(link) = conn.link.as_mut().and_then(L::of) else { return batch.count };
-    if batch.count > 0 {
-        link.end_batch();
-        conn.marks.is_active = true;
-    }
-    if conn.marks.is_attentive {
-        return batch.count + super::tend::tend::<L, H>(host, index, handler);
-    }
-    link.flush();
-    if batch.flow == Flow::Streaming
-        && let Some(spins) = link.ran_dry()
-    {
-        connections.schedule.resting = Some((index, spins));
-    }
-    batch.count
-}
-
-#[inline(never)]
-fn deliver_rest<L: Link, H: Host>(
-    host: &mut H,
-    index: usize,
-    mut batch: Batch,
-    handler: &mut impl Handler<H>,
-) -> Batch {
-    loop {
-        batch = deliver::<L, H, false>(host, index, batch, handler);
-        if batch.flow == Flow::Stopped || !host.connections().has_frame::<L>(index) {
-            return batch;
-        } else if batch.count >= BATCH {
-            return Batch { flow: Flow::Stopped, ..batch };
-        }
-    }
-}
-
-/// Delivers the next frame, and unless `IS_FIRST`, the small messages of its kind that follow it.
-#[inline(always)]
-fn deliver<L: Link, H: Host, const IS_FIRST: bool>(
-    host: &mut H,
-    index: usize,
-    batch: Batch,
-    handler: &mut impl Handler<H>,
-) -> Batch {
-    let (connections, stopped) = (host.connections(), Batch { flow: Flow::Stopped, ..batch });
-    let conn = &mut connections.slots[index];
-    let is_ungated = !conn.is_gated;
-    let (true, Some(link)) = (conn.is_receiving(), conn.link.as_mut().and_then(L::of)) else {
-        return stopped;
-    };
-    // SAFETY: the frames keep no reference to the link itself, and are last used before the
-    // next call that moves its memory on: see the invariant.
-    let mut frames = match unsafe { &mut *ptr::from_mut(link) }.frames() {
-        Ok(Some(frames)) => frames,
-        Ok(None) => return stopped,
-        Err(violation) => {
-            connections.cut(index, CloseReason::Protocol(violation));
-            return stopped;
-        }
-    };
-    let Incoming { kind, header, body } = frames.current();
-    let count = match kind {
-        MESSAGE | TAGGED_MESSAGE if is_ungated && IS_FIRST => {
+    let is_receiving = conn.is_receiving();
+    let Some(link) = conn.link.as_mut().and_then(L::of) else { return 0 };
+    link.begin_turn();
+    let mut batch = Batch { count: 0, flow: Flow::Streaming };
+    // SAFETY: the frames are last used in this statement.
+    batch = match if is_receiving { unsafe { detached_frames(link) } } else { Ok(None) } {
+        // The first message goes by itself, so that a lone one pays nothing for the loop.
+        Ok(Some(mut frames))
+            if matches!(frames.current().kind, MESSAGE | TAGGED_MESSAGE) && !conn.is_gated =>
+        {
+            let Incoming { kind, header, body } = frames.current();
             frames.step_past();
             link.consume(&frames);
             conn.received.add(1, body.len() as u64);
             let (id, message) = (connections.id, Message::small(conn.id, header, body));
             hand_over(host, index, kind == TAGGED_MESSAGE, message, handler);
             host.connections().check_identity(id);
-            1
+            Batch { count: 1, ..batch }
         }
-        MESSAGE if is_ungated => {
+        Ok(Some(frames)) => batch.after(deliver_other::<L, H>(host, index, frames, handler)),
+        Ok(None) if conn.marks.is_attentive => batch.stopped(),
+        Ok(None) => {
+            link.found_nothing();
+            let served = link.take_served();
+            conn.meter(&mut connections.timing);
+            return served;
+        }
+        Err(violation) => connections.cut_batch(index, batch, violation),
+    };
+    loop {
+        let connections = host.connections();
+        let conn = &mut connections.slots[index];
+        let Some(link) = conn.link.as_mut().and_then(L::of) else { return batch.count };
+        if link.has_frame() && batch.flow != Flow::Stopped {
+            unlikely();
+            batch = deliver_more::<L, H>(host, index, batch, handler);
+            continue;
+        }
+        if batch.count > 0 {
+            link.end_batch();
+            conn.marks.is_active = true;
+        }
+        if conn.marks.is_attentive {
+            return batch.count + super::tend::tend::<L, H>(host, index, handler);
+        }
+        link.flush();
+        if batch.flow == Flow::Streaming
+            && let Some(spins) = link.ran_dry()
+        {
+            connections.schedule.resting = Some((index, spins));
+        }
+        conn.meter(&mut connections.timing);
+        return batch.count;
+    }
+}
+
+/// The link's frames, which do not keep it borrowed.
+///
+/// # Safety
+///
+/// They must be last used before the next call that moves the link's memory on: see the invariant.
+#[inline(always)]
+unsafe fn detached_frames<'f, L: Link + 'f>(
+    link: &mut L,
+) -> Result<Option<L::Frames<'f>>, Violation> {
+    // SAFETY: the frames keep no reference to the link itself, and the caller vouches for the rest.
+    unsafe { &mut *ptr::from_mut(link) }.frames()
+}
+
+/// Delivers the next frame, and the small messages of its kind that follow it.
+#[inline(never)]
+fn deliver_more<L: Link, H: Host>(
+    host: &mut H,
+    index: usize,
+    batch: Batch,
+    handler: &mut impl Handler<H>,
+) -> Batch {
+    let connections = host.connections();
+    let conn = &mut connections.slots[index];
+    let may_go_on = conn.is_receiving() && batch.count < BATCH;
+    let (true, Some(link)) = (may_go_on, conn.link.as_mut().and_then(L::of)) else {
+        return batch.stopped();
+    };
+    // SAFETY: the frames are last used in this function.
+    let frames = match unsafe { detached_frames(link) } {
+        Ok(Some(frames)) => frames,
+        Ok(None) => return batch.stopped(),
+        Err(violation) => return connections.cut_batch(index, batch, violation),
+    };
+    let count = match frames.current().kind {
+        MESSAGE if !conn.is_gated => {
             deliver_run::<L, H, false>(host, index, frames, BATCH - batch.count, handler)
         }
-        TAGGED_MESSAGE if is_ungated => {
+        TAGGED_MESSAGE if !conn.is_gated => {
             deliver_run::<L, H, true>(host, index, frames, TAGGED_BATCH - batch.count, handler)
         }
-        _ => {
-            return match deliver_other::<L, H>(host, index, frames, handler) {
-                Other::Delivered => Batch { count: batch.count + 1, flow: Flow::Mixed },
-                Other::HasRoomNow => batch,
-                Other::Blocked => stopped,
-            };
-        }
+        _ => return batch.after(deliver_other::<L, H>(host, index, frames, handler)),
     };
     Batch { count: batch.count + count, ..batch }
 }
@@ -390,8 +411,12 @@ fn deliver_large<'f, L: Link + 'f, H: Host>(
     // has given the message up to `keep`.
     let message = unsafe { Message::large(conn.id, incoming.header, body, &mut fetched) };
     hand_over(host, index, incoming.kind & TAGGED != 0, message, handler);
-    host.connections().check_identity(id);
-    host.connections().get(index).into_iter().for_each(L::end_borrow);
+    let connections = host.connections();
+    connections.check_identity(id);
+    match fetched {
+        Some(unkept) => connections.account.recycle(unkept),
+        None => connections.get(index).into_iter().for_each(L::end_borrow),
+    }
     Ok(Other::Delivered)
 }
 
@@ -429,9 +454,10 @@ impl Connections {
         assert!(self.id == id, "a handler cannot replace the endpoint that is being polled");
     }
 
-    #[inline(always)]
-    fn has_frame<L: Link>(&mut self, index: usize) -> bool {
-        self.get::<L>(index).is_some_and(|link| link.has_frame())
+    #[cold]
+    fn cut_batch(&mut self, index: usize, batch: Batch, violation: Violation) -> Batch {
+        self.cut(index, CloseReason::Protocol(violation));
+        batch.stopped()
     }
 
     /// Stops or resumes delivery.

@@ -51,6 +51,8 @@ pub(super) struct Schedule {
     vacated: Vec<usize>,
     /// One for each slot. They are apart from the connections, so that a sweep reads little memory.
     pub(super) words: Vec<WatchedWord>,
+    /// Likewise for ticks: the slots that they pass over.
+    pub(super) dormant: Vec<bool>,
     cursor: usize,
     /// Looks that were taken beyond those of their turn.
     debt: usize,
@@ -67,6 +69,7 @@ impl Schedule {
     /// the last one in its slot.
     pub(super) fn add(&mut self, index: usize, slots: usize, previous: Option<Marks>) {
         self.words.resize_with(slots, WatchedWord::default);
+        self.dormant.resize(slots, false);
         // So that the data path never has to grow these.
         for list in [&mut self.hot, &mut self.unarmed] {
             list.reserve(slots - list.len());
@@ -89,6 +92,7 @@ impl Schedule {
 
     pub(super) fn vacate(&mut self, index: usize) {
         self.vacated.push(index);
+        self.dormant[index] = false;
         // This lets go of the link's memory, so that the control thread is the one to unmap it.
         self.words[index] = WatchedWord::default();
     }
@@ -119,6 +123,7 @@ impl Connections {
             self.slots[index].marks.is_active = true;
             self.schedule.hot.push(index);
             self.schedule.words[index].fix(false);
+            self.schedule.dormant[index] = false;
             self.disarm(index);
         }
     }

@@ -2,152 +2,16 @@
 
 use sidelane_mempool::Pool;
 
+use super::body::{Body, Header};
 use super::queue::{Content, MAX_EARLY, Queued};
 use super::room::response_claim;
 use super::{Connection, Connections, Need, Obstacle, Wants};
 use crate::base::unlikely;
-use crate::memory::{Account, Claim, Holding, Shortage, Source, Tab, Urgency};
+use crate::memory::{Account, Claim, Holding, Shortage, Tab, Urgency};
 use crate::transport::{Link, dispatch};
 use crate::wire::frame::{self, Frame, MAX_HEADER};
 use crate::wire::tag::Tag;
-use crate::{Buf, ConnId, Error, Payload, Refused, Result, SharedBuf};
-
-/// What goes before a message's body. Where its type fixes its length, that is a constant here too.
-pub(crate) trait Header: Copy {
-    /// [`frame::TAGGED`] for a layer's, or else 0.
-    fn flag(self) -> u8 {
-        0
-    }
-
-    fn bytes(self) -> impl AsRef<[u8]>;
-}
-
-impl Header for &[u8] {
-    #[inline(always)]
-    fn bytes(self) -> impl AsRef<[u8]> {
-        self
-    }
-}
-
-impl Header for Tag {
-    #[inline(always)]
-    fn flag(self) -> u8 {
-        frame::TAGGED
-    }
-
-    #[inline(always)]
-    fn bytes(self) -> impl AsRef<[u8]> {
-        self.encode()
-    }
-}
-
-/// A message's body, which is written into a frame if it is small, and lent from the pool if not.
-pub(crate) trait Body: Sized {
-    fn max_len(&self) -> usize;
-
-    /// Fails if it cannot be lent from this pool.
-    #[inline(always)]
-    fn check(&self, _account: &Account) -> Result<()> {
-        Ok(())
-    }
-
-    /// Writes it to `space`, which has its longest length, and returns how long it is.
-    fn write(self, space: &mut [u8], pool: &mut Pool) -> usize;
-
-    /// What it would take of the pool. It must not be empty.
-    #[inline(always)]
-    fn claim(&self, holding: Holding, _account: &Account) -> Claim {
-        Claim::new(holding, self.max_len(), Source::FreeSpace)
-    }
-
-    fn into_buffer(self, pool: &mut Pool) -> Result<SharedBuf, Self> {
-        let Some(mut buf) = pool.alloc(self.max_len()) else { return Err(self) };
-        let len = self.write(&mut buf, pool);
-        buf.truncate(len);
-        Ok(buf.freeze())
-    }
-}
-
-impl Body for &[u8] {
-    #[inline(always)]
-    fn max_len(&self) -> usize {
-        self.len()
-    }
-
-    #[inline(always)]
-    fn write(self, space: &mut [u8], _pool: &mut Pool) -> usize {
-        space.copy_from_slice(self);
-        self.len()
-    }
-}
-
-/// Up to so many bytes, which the application's encoder writes in place.
-pub(crate) struct Encoded<F>(pub(crate) usize, pub(crate) F);
-
-impl<F: FnOnce(&mut [u8]) -> usize> Body for Encoded<F> {
-    #[inline(always)]
-    fn max_len(&self) -> usize {
-        self.0
-    }
-
-    #[inline(always)]
-    fn write(self, space: &mut [u8], _pool: &mut Pool) -> usize {
-        let len = self.1(space);
-        assert!(len <= self.0, "the encoder claims more bytes than it was given");
-        len
-    }
-}
-
-/// A buffer that is handed over.
-impl<B: Payload> Body for B {
-    #[inline(always)]
-    fn max_len(&self) -> usize {
-        self.as_ref().len()
-    }
-
-    #[inline(always)]
-    fn check(&self, account: &Account) -> Result<()> {
-        account.check_own(self.as_ref())
-    }
-
-    #[inline(always)]
-    fn claim(&self, holding: Holding, account: &Account) -> Claim {
-        account.claim_for(holding, self.pool_extent())
-    }
-
-    #[inline(always)]
-    fn write(self, space: &mut [u8], pool: &mut Pool) -> usize {
-        let len = self.as_ref().write(space, pool);
-        pool.recycle(self.into());
-        len
-    }
-
-    #[inline(always)]
-    fn into_buffer(self, _pool: &mut Pool) -> Result<SharedBuf, Self> {
-        Ok(self.into())
-    }
-}
-
-/// A buffer that goes to several connections.
-impl Body for &SharedBuf {
-    #[inline(always)]
-    fn max_len(&self) -> usize {
-        self.len()
-    }
-
-    #[inline(always)]
-    fn write(self, space: &mut [u8], pool: &mut Pool) -> usize {
-        self[..].write(space, pool)
-    }
-
-    fn claim(&self, holding: Holding, account: &Account) -> Claim {
-        account.claim_for(holding, self.extent())
-    }
-
-    fn into_buffer(self, _pool: &mut Pool) -> Result<SharedBuf, Self> {
-        Ok(self.clone())
-    }
-}
+use crate::{Buf, ConnId, Error, Refused, Result, SharedBuf};
 
 /// What becomes of a message that finds no room on an open connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -377,6 +241,13 @@ impl Connections {
             body.write(&mut [], &mut self.account.pool);
             Content::Notice([].into())
         } else {
+            let conn = &self.slots[index];
+            if conn.link.is_none()
+                && conn.details.begins_on_tls
+                && let Err(error) = self.endpoint.local.admit_tls()
+            {
+                return Err((Obstacle::Fatal(error), body));
+            }
             let urgency = if is_answer { Urgency::Promised } else { Urgency::Normal };
             let (holdings, account) = (&self.slots[index].holdings, &mut self.account);
             let claim = body.claim(Holding::Queued, account).with(urgency);
@@ -402,10 +273,17 @@ impl Connection {
         body: B,
         pool: &mut Pool,
     ) -> Result<(), B> {
-        let Some(link) = &mut self.link else { return Err(body) };
-        let len = dispatch!(link, link: L => put_small(link, header, body, pool)?);
-        self.sent.add(1, len as u64);
-        Ok(())
+        let (kind, header) = (frame::MESSAGE | header.flag(), header.bytes());
+        let longest = Frame::new(kind, header.as_ref().len(), body.max_len());
+        if let Some(link) = &mut self.link {
+            dispatch!(link, link: L => if let Some(content) = link.claim(longest) {
+                let body_len = body.write(longest.fill_header(content, header.as_ref()), pool);
+                link.commit(Frame { body_len, ..longest });
+                self.sent.add(1, body_len as u64);
+                return Ok(());
+            });
+        }
+        Err(body)
     }
 
     /// Hands a message of any size to the link, unless anything is queued.
@@ -495,20 +373,4 @@ impl Connection {
         let remedy = "raise the peer's connection.max_message, and over RDMA, over TCP or under shm.copy_received its pool.size";
         Error::check_len(len, self.terms.max_send, remedy)
     }
-}
-
-/// Returns the body's length.
-#[inline(always)]
-fn put_small<B: Body>(
-    link: &mut impl Link,
-    header: impl Header,
-    body: B,
-    pool: &mut Pool,
-) -> Result<usize, B> {
-    let bytes = header.bytes();
-    let longest = Frame::new(frame::MESSAGE | header.flag(), bytes.as_ref().len(), body.max_len());
-    let Some(content) = link.claim(longest) else { return Err(body) };
-    let body_len = body.write(longest.fill_header(content, bytes.as_ref()), pool);
-    link.commit(Frame { body_len, ..longest });
-    Ok(body_len)
 }

@@ -93,6 +93,8 @@ pub(crate) struct Details {
     pub(super) peer_is_draining: bool,
     pub(super) stall: Stall,
     pub(crate) redial: Option<(Plan, Hello)>,
+    /// It is being made over TLS, so what is sent meanwhile is that connection's plain text.
+    pub(super) begins_on_tls: bool,
     pub(super) load: Option<Ticket>,
     /// Present while it is live, if this side accepted it.
     pub(crate) as_client: Option<Ticket>,
@@ -134,6 +136,7 @@ impl Connection {
             peer_is_draining: false,
             stall: Stall::default(),
             redial: None,
+            begins_on_tls: false,
             load: Some(load),
             as_client: None,
         };

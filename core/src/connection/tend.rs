@@ -4,7 +4,7 @@ use super::phase::Phase;
 use super::{Connection, Connections, Event, Handler, Host};
 use crate::CloseReason;
 use crate::memory::Tab;
-use crate::transport::Link;
+use crate::transport::{Link, dispatch};
 
 /// Only a poll calls it. Returns how many events came of it.
 #[inline(never)]
@@ -15,9 +15,11 @@ pub(super) fn tend<L: Link, H: Host>(
 ) -> usize {
     do_chores::<L, H>(host, index);
     let count = host.emit_queued(handler);
-    let conn = &mut host.connections().slots[index];
+    let Connections { slots, timing, .. } = host.connections();
+    let conn = &mut slots[index];
     conn.marks.is_active |= count > 0;
     conn.link.as_mut().and_then(L::of).into_iter().for_each(L::flush);
+    conn.meter(timing);
     count
 }
 
@@ -105,11 +107,14 @@ impl Connections {
         else {
             return;
         };
-        let (conn, link) = (*id, &mut **link);
-        while let Some((token, result)) = link.take_done(&mut self.account.pool) {
-            self.events.push_back(Event::Done { conn, token, result });
-        }
-        if link.transfer(0).is_some() {
+        let conn = *id;
+        let has_transfers = dispatch!(link, link: L => {
+            while let Some((token, result)) = link.take_done(&mut self.account.pool) {
+                self.events.push_back(Event::Done { conn, token, result });
+            }
+            link.transfer(0).is_some()
+        });
+        if has_transfers {
             while let Some((token, result)) = link.advance_transfers() {
                 details.transfers_left += 1;
                 self.events.push_back(Event::Transferred { conn, token, result });

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use super::controller::Controller;
 use super::listen::Server;
-use super::session::{Session, Stage};
+use super::meeting::ServerSide;
+use super::session::{Session, Stage, peer_on};
 use super::{Notice, Party, TICK};
 use crate::base::next_serial;
-use crate::wire::hello::{HelloPacket, MAGIC};
+use crate::wire::hello::{HelloPacket, MAGIC, Purpose};
 use crate::wire::refusal::Refusal;
-use crate::{Address, CloseReason, Peer, Request};
+use crate::{Address, CloseReason, Peer, Request, Transport};
 
 impl Controller {
     /// Takes the next client of the bound target with this token.
@@ -67,20 +68,33 @@ impl Controller {
             .get_mut(bound)
             .ok_or_else(|| Refusal::Unavailable("it stopped listening".to_owned()))?;
         let route = bound.routes.iter_mut().find(|route| route.pattern.matches(&hello));
-        let data = match (route.as_ref().map(|route| &route.server), HelloPacket::decode(&hello)) {
-            (Some(Server::Foreign(_)), _) => hello.clone(),
-            (_, Ok(theirs)) => theirs.data,
-            // A malformed hello of ours is told so, whatever it would have matched.
-            (_, Err(why)) if hello.starts_with(&MAGIC) => {
-                return Err(Refusal::Refused(why.to_owned()));
-            }
-            (_, Err(_)) => return Err(Refusal::NoSuchService),
-        };
+        let (data, purpose) =
+            match (route.as_ref().map(|route| &route.server), HelloPacket::decode(&hello)) {
+                (Some(Server::Foreign(_)), _) => (hello.clone(), Purpose::Connect),
+                (_, Ok(HelloPacket { purpose: Purpose::Move(_), .. })) => {
+                    return Err(Refusal::no_proof());
+                }
+                (_, Ok(theirs)) => (theirs.data, theirs.purpose),
+                // A malformed hello of ours is told so, whatever it would have matched.
+                (_, Err(why)) if hello.starts_with(&MAGIC) => {
+                    return Err(Refusal::Refused(why.to_owned()));
+                }
+                (_, Err(_)) => return Err(Refusal::NoSuchService),
+            };
         let route = route.ok_or(Refusal::NoSuchService)?;
-        let credentials = channel.credentials().cloned();
-        if credentials.as_ref().is_some_and(|peer| !route.settings.admits(peer)) {
+        if channel.credentials().is_some_and(|peer| !route.settings.admits(peer)) {
             return Err(Refusal::stranger());
         }
+        let transport = match (self.commands.realm.has_meetings(&route.listener.address), purpose) {
+            (true, Purpose::Meet(_)) => Transport::Auto,
+            (true, _) if !route.settings.auto_transports.contains(&bound.transport) => {
+                return Err(Refusal::Refused(format!(
+                    "the server's auto.transports does not list {}; connect to it with auto://",
+                    bound.transport
+                )));
+            }
+            _ => bound.transport,
+        };
         let limit = route.settings.pending_requests;
         if matches!(route.server, Server::Endpoints(_)) && bound.waiting.count() > limit {
             return Err(Refusal::crowded(limit));
@@ -88,11 +102,12 @@ impl Controller {
         let listener = route.listener.clone();
         let client = channel.peer_address().map_or_else(
             || listener.address.clone(),
-            |socket| Address::of_socket(listener.address.transport(), socket),
+            |socket| Address::of_socket(transport, socket),
         );
-        let peer = Peer { address: client.clone(), credentials, data };
+        let peer = Peer { data, ..peer_on(&**channel, client.clone(), transport) };
         let waiting = waiting.take();
-        session.stage = Stage::Deciding { hello, client };
+        session.stage =
+            Stage::Deciding { hello, client, transport, listener: route.settings.clone() };
         let mut request = Request::new(serial, peer, listener);
         Ok(match &mut route.server {
             Server::Endpoints(endpoints) => {
@@ -110,7 +125,7 @@ impl Controller {
     }
 
     pub(super) fn refuse(&mut self, serial: u64, refusal: &Refusal) {
-        if let Some(Session { channel: Some(channel), .. }) = self.remove(serial) {
+        if let Some(Session { channel: Some(mut channel), .. }) = self.remove(serial) {
             match refusal {
                 Refusal::Unavailable(_) | Refusal::Refused(_) => {
                     tracing::warn!(?refusal, "turned a client away")
@@ -123,7 +138,7 @@ impl Controller {
 
     pub(super) fn accept(&mut self, serial: u64, mut party: Box<dyn Party>) {
         let Some(Session {
-            stage: Stage::Deciding { hello, client },
+            stage: Stage::Deciding { hello, client, transport, listener },
             channel: Some(mut channel),
             ..
         }) = self.remove(serial)
@@ -132,14 +147,27 @@ impl Controller {
                 "it left, or timeouts.accept passed, before the accept",
             ));
         };
-        if let Err(reason) = party.accept(&mut *channel, &hello) {
+        let deadline = self.now() + party.settings().connect_timeout;
+        let (transport, meeting) = match (transport, HelloPacket::decode(&hello)) {
+            (Transport::Auto, Ok(hello @ HelloPacket { purpose: Purpose::Meet(allowed), .. })) => (
+                listener.meeting_transport(),
+                Some(ServerSide::begin((hello, allowed), listener, deadline)),
+            ),
+            _ => (transport, None),
+        };
+        let is_meeting = meeting.is_some();
+        if !is_meeting && let Err(reason) = party.accept(&mut *channel, &hello) {
             channel.refuse(&Refusal::Unavailable(reason.to_string()));
             drop(channel);
             return party.on_failure(reason);
         }
-        let timeout = party.settings().connect_timeout;
-        self.sessions
-            .insert(serial, Session::new(Stage::Accepting { client }, Some(channel), Some(party)));
-        self.set_deadline(serial, Some(timeout));
+        let mut session =
+            Session::new(Stage::Accepting { client, transport }, Some(channel), Some(party));
+        session.meeting = meeting;
+        self.sessions.insert(serial, session);
+        self.set_deadline_at(serial, Some(deadline));
+        if is_meeting {
+            self.advance(serial);
+        }
     }
 }

@@ -14,7 +14,7 @@ use super::{Commands, EndpointRef, Notice, TICK};
 use crate::base::{WAIT_BATCH, wait};
 use crate::stats::StatServer;
 use crate::transport::{self, AnyLink, Setup};
-use crate::{Address, Error, Policy, Result, Transport, Window};
+use crate::{Error, Policy, Result, Transport, Window};
 
 /// Other tokens are the serial numbers of sessions and bound targets.
 pub(super) const DOORBELL: u64 = 0;
@@ -23,13 +23,23 @@ const STAT_CLIENTS: u64 = u64::MAX - 1;
 /// Commands, or one set-up's events, in one round, so that neither starves the rest.
 const BATCH: usize = 64;
 
+pub(super) struct Setups(Vec<(Transport, Box<dyn Setup>)>);
+
+impl Setups {
+    pub(super) fn get(&mut self, wanted: Transport) -> Result<&mut dyn Setup> {
+        let found = self.0.iter_mut().find(|(transport, _)| *transport == wanted);
+        let why = || transport::not_built(wanted).expect("any other has a set-up").to_owned();
+        Ok(&mut *found.ok_or_else(|| Error::Invalid(why()))?.1)
+    }
+}
+
 pub(crate) struct Controller {
     epoll: Arc<OwnedFd>,
     pub(super) commands: Arc<Commands>,
     pub(super) sessions: BTreeMap<u64, Session>,
     pub(super) deadlines: BTreeSet<(Instant, u64)>,
     pub(super) bound: BTreeMap<u64, BoundTarget>,
-    setups: Vec<(Transport, Box<dyn Setup>)>,
+    pub(super) setups: Setups,
     pub(super) endpoints: Vec<Arc<EndpointRef>>,
     next_tick: Option<Instant>,
     pub(super) pinned: PinnedWorkers,
@@ -44,7 +54,7 @@ impl Controller {
             sessions: BTreeMap::new(),
             deadlines: BTreeSet::new(),
             bound: BTreeMap::new(),
-            setups: transport::setups(&epoll, SETUP_EVENTS),
+            setups: Setups(transport::setups(&epoll, SETUP_EVENTS)),
             endpoints: Vec::new(),
             next_tick: None,
             pinned: PinnedWorkers::default(),
@@ -105,16 +115,9 @@ impl Controller {
         self.commands.realm.clock.now()
     }
 
-    /// The set-up that serves an address here.
-    pub(super) fn setup_for(&mut self, address: &Address) -> Result<&mut dyn Setup> {
-        let wanted = self.commands.realm.transport_of(address);
-        let found = self.setups.iter_mut().find(|(transport, _)| *transport == wanted);
-        Ok(&mut *found.ok_or_else(|| Error::Invalid(transport::NOT_BUILT.to_owned()))?.1)
-    }
-
     fn on_ready(&mut self, token: u64) {
         match (token, &self.stat_server) {
-            (SETUP_EVENTS, _) => (0..self.setups.len()).for_each(|at| self.take_events(at)),
+            (SETUP_EVENTS, _) => (0..self.setups.0.len()).for_each(|at| self.take_events(at)),
             (STAT_CLIENTS, Some(server)) => {
                 let shown =
                     self.endpoints.iter().filter(|endpoint| endpoint.local.settings.serves_stats);
@@ -127,7 +130,7 @@ impl Controller {
 
     fn take_events(&mut self, setup: usize) {
         for _ in 0..BATCH {
-            let Some(token) = self.setups[setup].1.next_ready() else { break };
+            let Some(token) = self.setups.0[setup].1.next_ready() else { break };
             self.on_ready(token);
         }
     }
@@ -135,7 +138,7 @@ impl Controller {
     /// Closes the window to transports, and to connections that are still being made.
     pub(crate) fn withdraw(&mut self, endpoint: &EndpointRef, window: Window) {
         self.withdraw_from_hellos(endpoint.local.id, &window);
-        self.setups.iter_mut().for_each(|(_, setup)| setup.withdraw(&endpoint.local, &window));
+        self.setups.0.iter_mut().for_each(|(_, setup)| setup.withdraw(&endpoint.local, &window));
         endpoint.notify(Notice::Withdrawn(window));
     }
 
@@ -163,7 +166,7 @@ impl Controller {
         drop(links);
         endpoint.board.retire();
         while endpoint.queues.notices.pop().is_some() {}
-        self.setups.iter_mut().for_each(|(_, setup)| setup.detach(&endpoint.local));
+        self.setups.0.iter_mut().for_each(|(_, setup)| setup.detach(&endpoint.local));
         self.endpoints.retain(|other| other.local.id != id);
     }
 

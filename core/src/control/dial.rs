@@ -11,9 +11,10 @@ use super::Party;
 use super::controller::Controller;
 use super::session::{Session, Stage};
 use crate::base::next_serial;
+use crate::config::Settings;
 use crate::transport::Target;
 use crate::wire::refusal::{Refusal, more_telling};
-use crate::{Address, CloseReason, Error};
+use crate::{Address, CloseReason, Error, Transport};
 
 const MAX_REDIRECTS: usize = 8;
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
@@ -39,6 +40,8 @@ pub(super) struct Dial {
     round_has_hope: bool,
     /// Where this attempt has been, ending with where it is. Empty between attempts.
     visited: Vec<Address>,
+    /// That on which the last of those is dialled.
+    pub(super) transport: Transport,
     /// What that address came to, less those that were tried, and why they failed.
     candidates: VecDeque<Target>,
     failure: Option<CloseReason>,
@@ -63,11 +66,26 @@ impl Dial {
         pause.min(self.plan.patience.saturating_sub(now - self.started))
     }
 
-    fn check_redirect(&self, to: &Address) -> Result<(), &'static str> {
+    fn check_redirect(&self, to: &Address, settings: &Settings) -> Result<(), &'static str> {
+        let is_auto = |address: &Address| address.transport() == Transport::Auto;
+        let is_tls = |address: &Address| settings.first_transport(address) == Transport::Tls;
+        // A meeting over TLS may go on to RDMA, which is not encrypted.
+        let may_move_to_rdma =
+            |address| is_auto(address) && settings.auto_transports.contains(&Transport::Rdma);
+        let stays_on_tls = |address| is_tls(address) && !may_move_to_rdma(address);
         if !self.plan.follows_redirects {
             Err("this client refuses redirects")
         } else if to.is_same_host() && !self.target().is_same_host() {
             Err("a remote server cannot send a client to shared memory")
+        } else if is_tls(self.target()) && !is_tls(to)
+            || stays_on_tls(self.target()) && !stays_on_tls(to)
+        {
+            Err("a redirect cannot leave TLS")
+        } else if self.visited.iter().any(is_auto)
+            && !is_auto(to)
+            && !settings.auto_transports.contains(&to.transport())
+        {
+            Err("this client's auto.transports does not list that transport")
         } else if self.visited.contains(to) {
             Err("the redirects form a loop")
         } else if self.visited.len() > MAX_REDIRECTS {
@@ -94,12 +112,16 @@ fn might_pass(reason: &CloseReason) -> bool {
 impl Controller {
     /// Ends the current try, and returns what the next one starts from.
     fn hang_up(&mut self, serial: u64) -> Option<(&mut Dial, &dyn Party)> {
-        let Session { stage: Stage::Dialing(dial), channel, party: Some(party), .. } =
+        let Session { stage: Stage::Dialing(dial), meeting, channel, party: Some(party), .. } =
             self.sessions.get_mut(&serial)?
         else {
             return None;
         };
         party.on_hang_up();
+        if meeting.take().is_some() {
+            let window = party.offer().and_then(|offer| offer.window.as_ref());
+            window.inspect(|window| window.release_unused_atomics());
+        }
         (*channel, dial.lookup) = (None, next_serial());
         Some((dial, &**party))
     }
@@ -113,6 +135,7 @@ impl Controller {
             next_address: 0,
             round_has_hope: false,
             visited: Vec::new(),
+            transport: Transport::Auto,
             candidates: VecDeque::new(),
             failure: None,
             attempt_deadline: now,
@@ -139,11 +162,12 @@ impl Controller {
     /// Finds out what the attempt's current address comes to.
     fn resolve(&mut self, serial: u64) {
         let (now, commands) = (self.now(), self.commands.clone());
-        let Some((dial, _)) = self.hang_up(serial) else { return };
-        (dial.candidates, dial.failure) = (VecDeque::new(), None);
+        let Some((dial, party)) = self.hang_up(serial) else { return };
+        let transport = commands.realm.transport_of(dial.target(), party.settings());
+        (dial.transport, dial.candidates, dial.failure) = (transport, VecDeque::new(), None);
         let (address, lookup, time) = (dial.target().clone(), dial.lookup, dial.time_for_next(now));
         self.set_deadline(serial, Some(time));
-        if let Err(error) = self.setup_for(&address).and_then(|setup| setup.check_host()) {
+        if let Err(error) = self.setups.get(transport).and_then(|setup| setup.check_host()) {
             return self.on_attempt_failed(serial, error.into());
         }
         if !commands.realm.may_block_on(&address) {
@@ -182,12 +206,13 @@ impl Controller {
     fn try_next_candidate(&mut self, serial: u64) {
         let now = self.now();
         let Some((dial, party)) = self.hang_up(serial) else { return };
-        let (time, address, settings) =
-            (dial.time_for_next(now), dial.target().clone(), party.settings().clone());
+        let (time, transport, settings) =
+            (dial.time_for_next(now), dial.transport, party.settings().clone());
+        let address = dial.target().clone();
         let candidate = dial.candidates.pop_front().expect("an address comes to at least one");
         self.set_deadline(serial, Some(time));
-        let setup = self.setup_for(&address).map_err(CloseReason::from);
-        match setup.and_then(|setup| setup.dial(&candidate, &settings, serial)) {
+        let setup = self.setups.get(transport).map_err(CloseReason::from);
+        match setup.and_then(|setup| setup.dial(&candidate, address.host(), &settings, serial)) {
             Ok(channel) => {
                 self.sessions.entry(serial).and_modify(|session| session.channel = Some(channel));
                 self.advance(serial);
@@ -197,11 +222,11 @@ impl Controller {
     }
 
     pub(super) fn on_refused(&mut self, serial: u64, refusal: Refusal) {
-        let Some((dial, _)) = self.hang_up(serial) else { return };
+        let Some((dial, party)) = self.hang_up(serial) else { return };
         let reason = match refusal.into_reason().map_err(|to| to.parse::<Address>()) {
             Ok(reason) => reason,
             Err(Err(_)) => CloseReason::Protocol("a redirect names no valid address"),
-            Err(Ok(to)) => match dial.check_redirect(&to) {
+            Err(Ok(to)) => match dial.check_redirect(&to, party.settings()) {
                 Err(why) => CloseReason::Redirected { to, why },
                 Ok(()) => {
                     dial.visited.push(to);

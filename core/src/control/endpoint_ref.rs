@@ -12,7 +12,7 @@ use crate::base::{Tally, new_epoll, next_serial};
 use crate::config::Settings;
 use crate::memory::Account;
 use crate::stats::Board;
-use crate::transport::{Courier, Errand, Local, Update};
+use crate::transport::{Courier, Errand, Local, Privacy, Update};
 use crate::{ConnId, Idle, Result};
 
 /// The queues between an endpoint and the control thread.
@@ -68,9 +68,11 @@ impl EndpointRef {
         let local = Arc::new(Local {
             id,
             pool: pool.memory(),
+            privacy: Privacy::default().into(),
             numa_node: pool.backing().numa_node,
             epoll,
             may_sleep: (settings.idle != Idle::Spin).into(),
+            polls_on: false.into(),
             now_ms: 0.into(),
             courier: Box::new(queues.clone()),
             settings,

@@ -78,7 +78,7 @@ impl Commands {
 }
 
 pub(super) struct BoundTarget {
-    transport: Transport,
+    pub(super) transport: Transport,
     target: Target,
     pub(super) acceptor: Box<dyn Acceptor>,
     /// Never empty, and no two overlap.
@@ -94,7 +94,7 @@ impl Controller {
             return Err(Error::Closed);
         }
         let address = &route.listener.address;
-        let transport = self.commands.realm.transport_of(address);
+        let transport = self.commands.realm.transport_of(address, &route.settings);
         let shares =
             |bound: &&mut BoundTarget| (bound.transport, &bound.target) == (transport, &target);
         let bound = match self.bound.values_mut().find(shares) {
@@ -112,7 +112,7 @@ impl Controller {
                 bound
             }
             None => {
-                let (setup, token) = (self.setup_for(address)?, next_serial());
+                let (setup, token) = (self.setups.get(transport)?, next_serial());
                 let mut acceptor =
                     setup.check_host().and_then(|()| setup.listen(&mut target, token))?;
                 acceptor.add_listener(&route.settings)?;

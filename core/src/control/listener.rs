@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::listen::{Endpoints, Server};
 use super::{Commands, EndpointRef};
+use crate::config::Settings;
 use crate::wire::pattern::Pattern;
-use crate::{Address, Error, Hello, ListenOptions, Result};
+use crate::{Address, Error, Hello, ListenOptions, Policy, Result, Transport};
 
 /// How often a successor asks for its predecessor's address.
 const RETRY: Duration = Duration::from_millis(5);
@@ -23,6 +24,20 @@ pub struct Listener {
 
 impl Eq for Listener {}
 
+/// `[tls]` has no effect on a plain meeting, which is easily overlooked.
+fn check_meeting(settings: &Settings) -> Result<()> {
+    const PLAIN: &str = "auto:// meets over plain TCP, which is neither authenticated nor \
+                         encrypted; put \"tls\" in place of \"tcp\" in auto.transports";
+    if settings.meeting_transport() == Transport::Tls || settings.tls_certificate.is_none() {
+        return Ok(());
+    }
+    if settings.tls_client_certificates == Policy::Require {
+        return Err(Error::Invalid(format!("tls.client_certificates is \"require\", but {PLAIN}")));
+    }
+    tracing::warn!(target: "sidelane::tls", "tls.certificate is set, but {PLAIN}");
+    Ok(())
+}
+
 impl Listener {
     /// There is at least one endpoint. The first one's settings decide who is admitted.
     pub(crate) fn open(
@@ -33,6 +48,9 @@ impl Listener {
         let (commands, settings) =
             (&endpoints[0].queues.commands, endpoints[0].local.settings.clone());
         let address = commands.realm.parse_to_listen(address)?;
+        if address.transport() == Transport::Auto {
+            check_meeting(&settings)?;
+        }
         Hello::check_len(options.pattern.len())?;
         if options.pattern.len() != options.mask.len() {
             return Err(Error::Invalid(

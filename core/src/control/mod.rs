@@ -11,6 +11,7 @@ mod endpoint_ref;
 mod listen;
 mod listener;
 mod lockstep;
+mod meeting;
 mod messages;
 mod options;
 mod party;

@@ -21,11 +21,11 @@ pub(crate) trait Party: Send {
     /// Answers a client's hello.
     fn accept(&mut self, channel: &mut dyn Channel, hello: &[u8]) -> Result<(), CloseReason>;
 
-    /// Takes the connection, to which both sides have agreed.
+    /// Takes the connection, to which both sides have agreed. `peer` lacks the data of its hello.
     fn open(
         &mut self,
         channel: &mut dyn Channel,
-        peer: Address,
+        peer: Peer,
         answer: Vec<u8>,
     ) -> Result<(), CloseReason>;
 
@@ -45,9 +45,13 @@ pub(crate) trait Party: Send {
 
     fn on_heartbeat(&mut self) {}
 
+    fn as_endpoint(&mut self) -> Option<&mut EndpointParty> {
+        None
+    }
+
     /// An endpoint's offer.
     fn offer(&mut self) -> Option<&mut Offer> {
-        None
+        Some(&mut self.as_endpoint()?.offer)
     }
 }
 
@@ -56,6 +60,21 @@ pub(crate) struct EndpointParty {
     pub(crate) offer: Offer,
     pub(crate) meters: Arc<ConnMeters>,
     pub(crate) holdings: Arc<Holdings>,
+}
+
+impl EndpointParty {
+    /// Sends the endpoint the link that `channel` has made.
+    pub(super) fn hand_over(&mut self, channel: &mut dyn Channel, opened: Opened, peer: Peer) {
+        let Opened { link, terms, theirs } = opened;
+        let (conn, board) = (self.offer.conn, &self.endpoint.board);
+        let peer = Peer { credentials: channel.credentials().cloned(), data: theirs.data, ..peer };
+        board.open(conn, &peer, self.meters.clone(), self.holdings.clone(), link.probe());
+        self.endpoint.stamp_time();
+        let (our_window, their_window) = (self.offer.window.take(), theirs.window);
+        let established = Established { link, terms, peer, our_window, their_window };
+        self.endpoint.notify(Notice::Established(conn, Box::new(established)));
+        channel.on_handed_over(&self.offer);
+    }
 }
 
 impl Party for EndpointParty {
@@ -74,19 +93,10 @@ impl Party for EndpointParty {
     fn open(
         &mut self,
         channel: &mut dyn Channel,
-        address: Address,
+        peer: Peer,
         answer: Vec<u8>,
     ) -> Result<(), CloseReason> {
-        let Opened { link, terms, theirs } = channel.open(&self.offer, &answer)?;
-        let (conn, board) = (self.offer.conn, &self.endpoint.board);
-        let peer = Peer { address, credentials: channel.credentials().cloned(), data: theirs.data };
-        tracing::info!(worker = board.name, %conn, peer = %peer.address, "connected");
-        board.open(conn, &peer, self.meters.clone(), self.holdings.clone(), link.probe());
-        self.endpoint.stamp_time();
-        let (our_window, their_window) = (self.offer.window.take(), theirs.window);
-        let established = Established { link, terms, peer, our_window, their_window };
-        self.endpoint.notify(Notice::Established(conn, Box::new(established)));
-        Ok(())
+        channel.open(&self.offer, &answer).map(|opened| self.hand_over(channel, opened, peer))
     }
 
     fn on_failure(&mut self, reason: CloseReason) {
@@ -97,7 +107,7 @@ impl Party for EndpointParty {
         self.endpoint.notify(Notice::Update(self.offer.conn, Update::Lost(reason)));
     }
 
-    fn offer(&mut self) -> Option<&mut Offer> {
-        Some(&mut self.offer)
+    fn as_endpoint(&mut self) -> Option<&mut EndpointParty> {
+        Some(self)
     }
 }

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Instant;
 
 use crate::base::{Location, millis};
+use crate::config::Settings;
 use crate::transport::{self, Target};
-use crate::{Address, Clock, CloseReason, Error, Result, Transport};
+use crate::{Address, Clock, CloseReason, Result, Transport};
 
 const ANY_HOST: [&str; 3] = ["*", "0.0.0.0", "::"];
 
@@ -60,8 +61,13 @@ impl Realm {
         })
     }
 
-    pub(super) fn transport_of(&self, address: &Address) -> Transport {
-        if self.is_simulated() { Transport::Shm } else { address.transport() }
+    pub(super) fn transport_of(&self, address: &Address, settings: &Settings) -> Transport {
+        if self.is_simulated() { Transport::Shm } else { settings.first_transport(address) }
+    }
+
+    /// Whether a connection there may move to another transport.
+    pub(super) fn has_meetings(&self, address: &Address) -> bool {
+        !self.is_simulated() && address.transport() == Transport::Auto
     }
 
     /// Whether [`targets_to_dial`](Self::targets_to_dial) has to look a name up.
@@ -73,15 +79,7 @@ impl Realm {
         if let Some(sandbox) = &self.sandbox {
             return Ok(Target::Socket(stand_in(sandbox, address.location())));
         }
-        let mut targets = transport::resolve(address).map_err(|reason| match reason {
-            CloseReason::Failed(error) => error,
-            cause => Error::Invalid(format!("address \"{address}\": {cause}")),
-        })?;
-        // Debian gives a host's own name a loopback address too.
-        targets.sort_by_key(
-            |target| matches!(target, Target::Ip(socket) if socket.ip().is_loopback()),
-        );
-        Ok(targets.swap_remove(0))
+        transport::resolve_to_bind(address)
     }
 
     pub(super) fn targets_to_dial(&self, address: &Address) -> Result<Vec<Target>, CloseReason> {

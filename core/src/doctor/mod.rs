@@ -10,6 +10,7 @@
 //! }
 //! ```
 
+mod auto;
 mod connection;
 mod cores;
 mod host;
@@ -18,6 +19,7 @@ mod memory;
 mod rdma;
 mod system;
 mod tcp;
+mod tls;
 mod trial;
 
 use std::fmt;
@@ -52,7 +54,7 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
-/// Checks cores, memory, RDMA devices, limits and the socket directory. It starts no worker, and
+/// Checks cores, memory, RDMA devices, limits, the socket directory and the files of TLS. It starts no worker, and
 /// changes nothing but to create the default socket directory. On each active RDMA port, an endpoint
 /// connects to itself, which takes a pool for a moment.
 pub fn examine(config: &Config) -> Vec<Finding> {
@@ -74,6 +76,8 @@ pub fn examine(config: &Config) -> Vec<Finding> {
     rdma::examine(&mut findings, config, &workers);
     system::examine(&mut findings, &config.settings, workers.len());
     tcp::examine(&mut findings, &config.settings);
+    tls::examine(&mut findings, &config.settings);
+    auto::examine(&mut findings, &config.settings);
     findings.0
 }
 

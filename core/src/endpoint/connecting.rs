@@ -87,7 +87,8 @@ impl Endpoint {
         request.listener().commands.check_origin()?;
         self.check_hello(hello)
             .inspect_err(|error| request.refuse(Refusal::Unavailable(error.to_string())))?;
-        let party = self.connections.add(request.serial(), hello.clone());
+        let address = slice::from_ref(request.listener().address());
+        let party = self.connections.add(request.serial(), address, hello.clone());
         let conn = party.offer.conn;
         self.connections.slots[conn.index()].details.as_client =
             Some(self.shared().runtime_clients().ticket());

@@ -16,7 +16,8 @@ impl Endpoint {
     ///
     /// Success means that the message will arrive, whole, once and in order, or else the connection
     /// will close with a reason. On an idle connection it leaves at once. Behind another it may
-    /// wait for the next [`poll`](Self::poll), [`flush`](Self::flush), sleep or close.
+    /// wait for the next [`poll`](Self::poll), [`flush`](Self::flush), sleep or close. Over TCP,
+    /// a [`Runtime`](crate::Runtime) whose every turn sends lets those turns share a packet.
     ///
     /// # Errors
     ///

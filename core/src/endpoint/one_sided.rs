@@ -208,7 +208,7 @@ impl Endpoint {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit_operation(
         &mut self,
         window: &RemoteWindow,
@@ -217,7 +217,8 @@ impl Endpoint {
     ) -> Result<()> {
         let index = self.check_access(window, right)?;
         let conn = &mut self.connections.slots[index];
-        if !dispatch!(conn.link.as_mut().ok_or(Error::Closed)?, link: L => link.can_start()) {
+        let Some(link) = &mut conn.link else { return Err(Error::Closed) };
+        if !dispatch!(link, link: L => link.can_start()) {
             return Err(conn.refuse(Wants::OPERATION));
         }
         if notifies && !conn.has_room() {
@@ -231,7 +232,7 @@ impl Endpoint {
     fn check_access(&mut self, window: &RemoteWindow, right: Rights) -> Result<usize> {
         let index = self.connections.usable(window.conn)?;
         let (conn, key) = (&mut self.connections.slots[index], &window.key);
-        let link = conn.link.as_mut().ok_or(Error::Closed)?;
+        let Some(link) = &mut conn.link else { return Err(Error::Closed) };
         if !key.rights.contains(right) {
             return Err(Error::Denied("the window's rights do not allow this operation"));
         }
@@ -244,7 +245,7 @@ impl Endpoint {
         if conn.details.grants.has_remote(key) { Ok(index) } else { Err(Error::Revoked) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(
         &mut self,
         (window, offset, token): Aim<'_>,

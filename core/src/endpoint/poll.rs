@@ -58,13 +58,23 @@ impl Drop for Polling<'_> {
 
 impl Endpoint {
     /// Does a bounded amount of work without blocking, hands each event to `handler`, and returns
-    /// how many frames and events there were. It also lets go of sends that were held for batching.
+    /// how many frames and events there were, and over TCP how many one-sided requests it served. It
+    /// also lets go of sends that were held for batching.
     ///
     /// # Panics
     ///
     /// If the handler polls this endpoint again, or puts another in its place.
     #[inline]
-    pub fn poll(&mut self, mut handler: impl FnMut(&mut Endpoint, Event<'_>)) -> usize {
+    pub fn poll(&mut self, handler: impl FnMut(&mut Endpoint, Event<'_>)) -> usize {
+        self.poll_inline(handler)
+    }
+
+    /// For a worker's loop, where a call in every turn would show in the time of a round trip.
+    #[inline(always)]
+    pub(crate) fn poll_inline(
+        &mut self,
+        mut handler: impl FnMut(&mut Endpoint, Event<'_>),
+    ) -> usize {
         assert!(!self.is_polling, "an endpoint cannot be polled from its own handler");
         if self.connections.origin.is_inherited() {
             return self.poll_inherited(&mut handler);

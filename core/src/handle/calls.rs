@@ -79,10 +79,10 @@ impl Connection {
     /// As [`recv`](Self::recv).
     pub async fn next_call(&self) -> Result<Option<Call>> {
         let condition = Condition::Call(self.id());
-        let next = self.hub().until(condition, |core| {
-            self.shared.try_take(core, |inbound| inbound.calls.pop_front())
-        });
-        Ok(next.await?.map(|Arrived { responder, method, budget, body }| Call {
+        let next = self
+            .hub()
+            .until(condition, |core| self.shared.try_take(core, |inbound| inbound.calls.take()));
+        Ok(next.await?.map(|(body, Arrived { responder, method, budget })| Call {
             method,
             body,
             owed: Owed { connection: self.clone(), responder, budget, is_answered: false.into() },

@@ -12,7 +12,8 @@ use crate::{CloseReason, ConnId, Endpoint, Error, KeptMessage, Payload, Peer, Re
 /// A connection of a [`Handle`]. Clones share it, and dropping the last closes it gracefully.
 ///
 /// With 256 messages, calls and windows unread, it takes nothing more in until half of them have
-/// been taken. That holds back the peer, and also the responses behind them.
+/// been taken. That holds back the peer, and also the responses behind them. Fewer hold the
+/// peer back by their size, but move to the heap if this side waits for something else meanwhile.
 #[derive(derive_more::Debug)]
 #[debug("Connection({:?})", self.id())]
 pub struct Connection {
@@ -187,7 +188,7 @@ impl Shared {
     }
 
     pub(super) fn try_recv(&self, core: &mut Core) -> Result<Option<KeptMessage>, Unfinished> {
-        self.try_take(core, |inbound| inbound.messages.pop_front())
+        self.try_take(core, |inbound| inbound.messages.take().map(|(message, ())| message))
     }
 
     /// What `take` finds, or `None` after a graceful close.

@@ -116,6 +116,7 @@ impl Connection {
                 endpoint.topics.subscribe(&mut endpoint.connections, conn, topic, lag, Some(CREDIT))
             })?;
             core.state.feeds.insert(id, Feed::default());
+            core.state.inbound(self.id()).subscriptions += 1;
             Ok(id)
         };
         let id = self.hub().until(Condition::Standing(self.id()), ask).await?;
@@ -178,6 +179,7 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         let Ok(mut core) = self.connection.hub().lock() else { return };
         let unread = core.state.feeds.remove(&self.id).map_or(0, |feed| feed.count_beyond_credit());
+        core.state.inbound(self.connection.id()).subscriptions -= 1;
         self.connection.shared.note_taken(&mut core, unread);
         let _ = core.endpoint().map(|endpoint| endpoint.unsubscribe(self.id));
     }

@@ -95,6 +95,10 @@ impl Lines {
         first.map(|(place, _)| *place).filter(|(found, _)| *found == condition)
     }
 
+    pub(super) fn is_awaited(&self, condition: Condition) -> bool {
+        self.first(condition).is_some()
+    }
+
     fn has_one_on_turn(&self, condition: Condition) -> bool {
         self.on_turn.range((condition, 0)..=(condition, u64::MAX)).next().is_some()
     }

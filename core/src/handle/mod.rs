@@ -30,6 +30,7 @@ mod hub;
 mod lines;
 mod one_sided;
 mod pending;
+mod queue;
 mod simulated;
 mod state;
 #[cfg(feature = "tokio")]

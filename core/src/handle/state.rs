@@ -4,8 +4,10 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use super::Update;
 use super::lines::{Condition, Lines};
+use super::queue::Queue;
 use super::unread::{CREDIT, Feed};
 use super::waiter::Unfinished;
+use crate::connection::Connections;
 use crate::{
     CallError, CloseReason, ConnId, Endpoint, Error, Event, KeptMessage, Outcome, Peer,
     RemoteWindow, Request, Responder, Result, SubscriptionId,
@@ -15,16 +17,17 @@ use crate::{
 pub(super) const MOST_UNREAD: usize = 256;
 /// The cancels that a connection remembers: as many as the default `connection.calls`.
 const MOST_CANCELS: usize = 4096;
+/// The bytes that are moved to the heap at one go, which keeps the poll for a few milliseconds.
+const MOST_MOVED: usize = 8 * CREDIT;
 /// The token of the reminder for [`State::upkeep`]. Other tokens count from 1.
 pub(super) const UPKEEP: u64 = 0;
 
-/// A call of the peer's.
+/// A call of the peer's, less its body.
 pub(super) struct Arrived {
     pub(super) responder: Responder,
     pub(super) method: u32,
     /// Its timeout, as it travels.
     pub(super) budget: u32,
-    pub(super) body: KeptMessage,
 }
 
 /// A connection that some handle still has.
@@ -35,8 +38,11 @@ pub(super) struct Inbound {
     pub(super) closed: Option<CloseReason>,
     pub(super) is_peer_draining: bool,
     pub(super) hello_window: Option<RemoteWindow>,
-    pub(super) messages: VecDeque<KeptMessage>,
-    pub(super) calls: VecDeque<Arrived>,
+    pub(super) messages: Queue<()>,
+    pub(super) calls: Queue<Arrived>,
+    /// It is among the connections that the upkeep looks at.
+    is_listed: bool,
+    pub(super) subscriptions: usize,
     /// The serial numbers of the latest calls that the peer has given up.
     cancelled: BTreeSet<u64>,
     pub(super) windows: VecDeque<(RemoteWindow, Vec<u8>)>,
@@ -45,6 +51,26 @@ pub(super) struct Inbound {
     pub(super) is_paused: bool,
     /// The peer's answer to a close comes after its messages, so those must be let in.
     pub(super) is_closing: bool,
+}
+
+impl Inbound {
+    /// Sets aside what is neglected, if this side waits for anything that may lie behind it.
+    fn make_way(
+        &mut self,
+        (conn, connections): (ConnId, &mut Connections),
+        lines: &Lines,
+        bytes: &mut usize,
+    ) {
+        let receives = [Condition::Message, Condition::Call, Condition::Window];
+        let is_waiting = self.is_closing
+            || self.subscriptions > 0
+            || connections.find(conn).is_some_and(|index| connections.slots[index].open_calls > 0)
+            || receives.into_iter().any(|condition| lines.is_awaited(condition(conn)));
+        if is_waiting {
+            self.messages.make_way(connections, bytes);
+            self.calls.make_way(connections, bytes);
+        }
+    }
 }
 
 pub(super) enum Ended {
@@ -61,6 +87,8 @@ pub(super) struct State {
     pub(super) feeds: HashMap<SubscriptionId, Feed>,
     /// Those that have unread updates in a pool.
     aging: VecDeque<SubscriptionId>,
+    /// The connections whose unread messages or calls may be in the way of others.
+    backlogged: VecDeque<ConnId>,
     /// By listener.
     pub(super) requests: HashMap<u64, VecDeque<Request>>,
     /// Listeners that are being opened, whose requests may come before they are known.
@@ -81,17 +109,17 @@ impl State {
     }
 
     pub(super) fn needs_upkeep(&self) -> bool {
-        self.lines.needs_upkeep() || !self.aging.is_empty()
+        self.lines.needs_upkeep() || !self.aging.is_empty() || !self.backlogged.is_empty()
     }
 
-    /// Sees to turns and updates that nobody takes.
-    fn upkeep(&mut self) {
+    /// Sees to turns, updates, messages and calls that nobody takes.
+    fn upkeep(&mut self, connections: &mut Connections) {
         self.is_upkeep_set = false;
         self.lines.pass_on_unused_turns();
-        // So that copying keeps the poll for no more than a few milliseconds.
+        self.age_backlogs(connections);
         let mut moved = 0;
         for _ in 0..self.aging.len() {
-            let Some(id) = self.aging.front().copied().filter(|_| moved < 8 * CREDIT) else {
+            let Some(id) = self.aging.front().copied().filter(|_| moved < MOST_MOVED) else {
                 break;
             };
             self.aging.pop_front();
@@ -99,6 +127,37 @@ impl State {
                 moved += feed.age();
                 self.aging.extend(feed.is_listed.then_some(id));
             }
+        }
+    }
+
+    fn age_backlogs(&mut self, connections: &mut Connections) {
+        let mut bytes = MOST_MOVED;
+        self.backlogged.retain(|conn| {
+            let Some(inbound) = self.inbound.get_mut(conn) else { return false };
+            inbound.messages.age();
+            inbound.calls.age();
+            inbound.make_way((*conn, connections), &self.lines, &mut bytes);
+            let is_charged = inbound.messages.is_charged() || inbound.calls.is_charged();
+            inbound.is_listed = is_charged && inbound.closed.is_none();
+            inbound.is_listed
+        });
+        // So that the same one is not always first to copy.
+        self.backlogged.rotate_left(self.backlogged.len().min(1));
+    }
+
+    /// A message or a call of this length has just been queued.
+    fn on_queued(&mut self, connections: &mut Connections, conn: ConnId, len: usize) {
+        let index = conn.index();
+        // Small ones are in nobody's way until they have used up their allowance.
+        if len <= connections.slots[index].terms.max_copied && !connections.is_gated(index) {
+            return;
+        }
+        let inbound = self.inbound.get_mut(&conn).expect("the message is in its queue");
+        if inbound.messages.is_neglected() || inbound.calls.is_neglected() {
+            inbound.make_way((conn, connections), &self.lines, &mut { CREDIT });
+        }
+        if !std::mem::replace(&mut inbound.is_listed, true) {
+            self.backlogged.push_back(conn);
         }
     }
 
@@ -130,21 +189,18 @@ impl State {
     pub(super) fn file(&mut self, endpoint: &mut Endpoint, event: Event<'_>) {
         match event {
             Event::Message(message) => {
-                let conn = message.conn();
+                let (conn, len) = (message.conn(), message.len());
                 if let Some(inbound) = self.arrival(endpoint, conn, Condition::Message(conn)) {
-                    inbound.messages.push_back(endpoint.keep(message));
+                    inbound.messages.push(endpoint.keep(message), ());
+                    self.on_queued(&mut endpoint.connections, conn, len);
                 }
             }
             Event::Call { responder, method, body } => {
-                let conn = responder.conn();
+                let (conn, len) = (responder.conn(), body.len());
                 if let Some(inbound) = self.arrival(endpoint, conn, Condition::Call(conn)) {
                     let budget = endpoint.connections.slots[conn.index()].last_call.unwrap_or(0);
-                    inbound.calls.push_back(Arrived {
-                        responder,
-                        method,
-                        budget,
-                        body: endpoint.keep(body),
-                    });
+                    inbound.calls.push(endpoint.keep(body), Arrived { responder, method, budget });
+                    self.on_queued(&mut endpoint.connections, conn, len);
                 }
             }
             Event::Cancelled { responder } => self.on_cancelled(responder),
@@ -155,7 +211,7 @@ impl State {
                     inbound.windows.push_back((window, header.to_vec()));
                 }
             }
-            Event::Response { token: UPKEEP, .. } => self.upkeep(),
+            Event::Response { token: UPKEEP, .. } => self.upkeep(&mut endpoint.connections),
             Event::Response { call, token, .. } if call.conn() == ConnId::NONE => {
                 self.ring_alarm(token)
             }

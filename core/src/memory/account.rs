@@ -121,6 +121,13 @@ impl Account {
         buf.truncate(len);
         Some(Charged { receipt: Receipt::in_pool(holdings, holding, buf.extent().bytes), buf })
     }
+
+    /// Undoes [`take`](Self::take), and keeps the buffer ready for the next message of its length.
+    #[inline]
+    pub(crate) fn recycle(&mut self, Charged { receipt, buf }: Charged) {
+        drop(receipt);
+        self.pool.recycle(buf.freeze());
+    }
 }
 
 /// One connection's part of the account, as its link uses it.

@@ -36,6 +36,8 @@ pub(crate) struct Holdings {
     levels: [AtomicU64; 6],
     /// The length of the messages that the application keeps, wherever they lie.
     kept_message_bytes: AtomicUsize,
+    /// The charge for those that a handle has moved to the heap unread. They are in no level.
+    set_aside: AtomicUsize,
     /// The next kept message to be dropped rings the doorbell.
     is_awaited: AtomicBool,
     /// The connection's slot.
@@ -45,8 +47,8 @@ pub(crate) struct Holdings {
 
 impl Holdings {
     pub(crate) fn new(index: usize, totals: Arc<Totals>) -> Arc<Self> {
-        let (levels, kept_message_bytes, is_awaited) = Default::default();
-        Arc::new(Self { levels, kept_message_bytes, is_awaited, index, totals })
+        let (levels, kept_message_bytes, set_aside, is_awaited) = Default::default();
+        Arc::new(Self { levels, kept_message_bytes, set_aside, is_awaited, index, totals })
     }
 
     #[inline]
@@ -95,6 +97,7 @@ pub(crate) struct Totals {
     pub(super) padding: AtomicUsize,
     /// The charge for what has come from peers.
     incoming: AtomicUsize,
+    set_aside: AtomicUsize,
     /// A bit for each connection that has let go of something that the worker must hear of.
     released: Box<[AtomicU64]>,
     doorbell: Arc<Doorbell>,
@@ -103,8 +106,8 @@ pub(crate) struct Totals {
 impl Totals {
     pub(super) fn new(doorbell: Arc<Doorbell>, slots: usize) -> Arc<Self> {
         let released = (0..slots.div_ceil(64)).map(|_| 0.into()).collect();
-        let (outgoing, padding, incoming) = Default::default();
-        Arc::new(Self { outgoing, padding, incoming, released, doorbell })
+        let (outgoing, padding, incoming, set_aside) = Default::default();
+        Arc::new(Self { outgoing, padding, incoming, set_aside, released, doorbell })
     }
 
     #[inline]
@@ -130,6 +133,8 @@ enum Place {
     Pool(Holding),
     /// They are charged as a copy, though they take nothing from the pool.
     Heap,
+    /// On the heap, where they hold up nothing.
+    Aside,
     /// In the sender's pool, and so on its account.
     Sender,
 }
@@ -156,6 +161,16 @@ impl Receipt {
         Self { holdings: holdings.clone(), place: Place::Heap, charge, kept: 0 }
     }
 
+    /// All connections share `budget`, and each gets one more message while it has no more than is left.
+    pub(crate) fn aside(holdings: &Arc<Holdings>, len: usize, budget: usize) -> Option<Self> {
+        let levels = [&holdings.set_aside, &holdings.totals.set_aside];
+        (levels.iter().map(|level| level.load(Relaxed)).sum::<usize>() <= budget).then(|| {
+            let charge = len.max(super::LEAST_CHARGE);
+            levels.iter().for_each(|level| _ = level.fetch_add(charge, Relaxed));
+            Self { holdings: holdings.clone(), place: Place::Aside, charge, kept: 0 }
+        })
+    }
+
     pub(crate) fn at_sender(holdings: &Arc<Holdings>) -> Self {
         Self { holdings: holdings.clone(), place: Place::Sender, charge: 0, kept: 0 }
     }
@@ -170,7 +185,8 @@ impl Receipt {
 
 impl Drop for Receipt {
     fn drop(&mut self) {
-        let Holdings { levels, kept_message_bytes, is_awaited, index, totals } = &*self.holdings;
+        let Holdings { levels, kept_message_bytes, set_aside, is_awaited, index, totals } =
+            &*self.holdings;
         kept_message_bytes.fetch_sub(self.kept, Relaxed);
         let holding = match self.place {
             Place::Pool(holding) => {
@@ -178,6 +194,11 @@ impl Drop for Receipt {
                 Some(holding)
             }
             Place::Heap => Some(Holding::Copied),
+            Place::Aside => {
+                set_aside.fetch_sub(self.charge, Relaxed);
+                totals.set_aside.fetch_sub(self.charge, Relaxed);
+                return;
+            }
             // The worker has to give it back.
             Place::Sender => None,
         };

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 use sidelane_mempool::{Mapping, Region, RegionOptions};
 use sidelane_polling::fork::{Origin, ProcessBound};
 
-use crate::base::next_serial;
+use crate::base::{Tally, Ticket, next_serial};
 use crate::{Backing, Error, Policy, Refused, Result, Rights};
 
 const UNCLAIMED: u64 = 0;
@@ -49,6 +49,8 @@ struct Inner {
     pages_id: AtomicU64,
     /// Whose atomics it takes: a card's number, or `CPU_ATOMICS`.
     atomics: AtomicU64,
+    /// Its grants on cards.
+    card_grants: Tally,
     /// The endpoint through which peers can change it.
     grantor: AtomicU64,
     /// A same-host client was given it in a handshake that failed, and so cannot be asked about it.
@@ -141,6 +143,7 @@ impl Window {
             pages_id: next_serial().into(),
             atomics: UNCLAIMED.into(),
             grantor: UNCLAIMED.into(),
+            card_grants: Tally::default(),
             is_exposed: false.into(),
         }))
     }
@@ -267,6 +270,21 @@ impl Window {
                 "a window takes atomics from one card or from CPUs, never both; \
                  use a window for each",
             )),
+        }
+    }
+
+    /// Keeps a card's claim to its atomics from being released, until the ticket drops.
+    #[cfg_attr(not(verbs), expect(dead_code))]
+    pub(crate) fn count_card_grant(&self) -> Ticket {
+        self.0.card_grants.ticket()
+    }
+
+    /// Takes its atomics back from a card that has no grant of it, as after a failed handshake. Only
+    /// the control thread calls this, since that makes those grants.
+    pub(crate) fn release_unused_atomics(&self) {
+        let source = self.0.atomics.load(Ordering::SeqCst);
+        if source != CPU_ATOMICS && self.0.card_grants.count() == 0 {
+            compare_swap(&self.0.atomics, source, UNCLAIMED);
         }
     }
 

@@ -8,7 +8,7 @@ use crate::config::Settings;
 use crate::control::{Control, Party, Plan};
 use crate::transport::verbs::{Bare, Dimensions, News};
 use crate::transport::{Channel, Errand};
-use crate::{Address, CloseReason, Error, Request};
+use crate::{Address, CloseReason, Error, Peer, Request};
 
 /// Makes our private data.
 type Greeter = Box<dyn Fn(&Bare) -> Vec<u8> + Send>;
@@ -118,7 +118,7 @@ impl Party for BareParty {
     fn open(
         &mut self,
         _channel: &mut dyn Channel,
-        _peer: Address,
+        _peer: Peer,
         answer: Vec<u8>,
     ) -> Result<(), CloseReason> {
         self.hand_over(answer);

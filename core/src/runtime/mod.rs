@@ -39,6 +39,9 @@ pub trait Handler<M = ()> {
     fn event(&mut self, cx: &mut Context<'_>, event: Event<'_>);
 
     /// Runs every turn, and returns how much work it did. The worker idles only when that is 0.
+    ///
+    /// Quick turns that keep sending over TCP share their calls to the socket. So call
+    /// [`flush`](crate::Endpoint::flush) before a turn does long work, or waits for what it has sent.
     #[inline]
     fn turn(&mut self, cx: &mut Context<'_>) -> usize {
         0

@@ -1,5 +1,6 @@
 //! One worker's turn: its endpoint, its mailbox, its timers and its handler's own work.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -85,6 +86,7 @@ impl<H: Handler<M>, M> Worker<H, M> {
         let (mut endpoint, report) =
             seat_endpoint(placement, &seat, &siblings.control, clock.clone())?;
         siblings.seat(seat.index, &endpoint);
+        endpoint.shared().local.polls_on.store(true, Ordering::Relaxed);
         let (mailbox, inbox) = mailbox(placement.settings.mailbox, seat.doorbell.into());
         let mut local = WorkerData {
             index: seat.index,
@@ -138,10 +140,10 @@ impl<H: Handler<M>, M> Worker<H, M> {
 }
 
 impl<H: Handler<M>, M> Work for Worker<H, M> {
-    #[inline]
+    #[inline(always)]
     fn turn(&mut self) -> usize {
         let (handler, local) = (&mut self.handler, &mut self.local);
-        let polled = self.endpoint.poll(
+        let polled = self.endpoint.poll_inline(
             #[inline(always)]
             |endpoint, event| handler.event(&mut Context { endpoint, local }, event),
         );

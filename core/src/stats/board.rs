@@ -12,7 +12,7 @@ use super::meters::{ConnMeters, WorkerMeters};
 use super::{Close, Connection, Holder, Traffic, Worker};
 use crate::base::lock;
 use crate::memory::{Account, Holding, Holdings, Totals};
-use crate::{CloseReason, ConnId, Peer};
+use crate::{Certificate, CloseReason, ConnId, Fallback, Peer, Transport};
 
 const RECENT_CLOSES: usize = 16;
 
@@ -46,6 +46,7 @@ struct Ledger {
     /// That of the connections that have closed.
     past: Traffic,
     closes: BTreeMap<&'static str, u64>,
+    fallbacks: BTreeMap<String, BTreeMap<String, u64>>,
     /// Newest first.
     recent: VecDeque<(Instant, Close)>,
     has_stopped: bool,
@@ -60,8 +61,11 @@ struct Identity {
 
 struct Entry {
     identity: Identity,
+    transport: Transport,
+    fallbacks: Vec<Fallback>,
     meters: Arc<ConnMeters>,
     probe: Option<Box<dyn QueueProbe>>,
+    certificate: Option<Arc<Certificate>>,
 }
 
 fn nanos(since: Instant) -> u64 {
@@ -97,9 +101,29 @@ impl Board {
     ) {
         let pid = peer.credentials.as_ref().and_then(|credentials| credentials.pid);
         let identity = Identity { peer: Some(peer.address.to_string()), pid, holdings };
+        let (transport, fallbacks) = (peer.transport, peer.fallbacks.clone());
+        let certificate = peer.certificate.clone();
         let mut ledger = self.ledger();
+        for Fallback { transport, cause, .. } in &fallbacks {
+            let by_cause = ledger.fallbacks.entry(transport.to_string()).or_default();
+            *by_cause.entry(cause.to_string()).or_default() += 1;
+        }
         ledger.other_holders.remove(&conn);
-        ledger.open.insert(conn, Arc::new(Entry { identity, meters, probe }));
+        let entry = Entry { identity, transport, fallbacks, meters, probe, certificate };
+        ledger.open.insert(conn, Arc::new(entry));
+        drop(ledger);
+        let (worker, address) = (&self.name, &peer.address);
+        tracing::info!(worker, %conn, peer = %address, %transport, "connected");
+        for fallback @ Fallback { transport: from, reason, .. } in &peer.fallbacks {
+            match fallback.is_expected() {
+                true => {
+                    tracing::info!(worker, %conn, peer = %address, %from, to = %transport, reason, "fell back")
+                }
+                false => {
+                    tracing::warn!(worker, %conn, peer = %address, %from, to = %transport, reason, "fell back")
+                }
+            }
+        }
     }
 
     /// A connection holds part of the pool before it is open.
@@ -144,8 +168,16 @@ impl Board {
 
     pub(super) fn read(&self) -> Worker {
         // A copy, so that the control thread is not kept waiting while the rings are looked at.
-        let Ledger { open, other_holders, past: mut traffic, closes, recent, has_stopped, .. } =
-            self.ledger().clone();
+        let Ledger {
+            open,
+            other_holders,
+            past: mut traffic,
+            closes,
+            fallbacks,
+            recent,
+            has_stopped,
+            ..
+        } = self.ledger().clone();
         let turn_began = Some(self.meters.turn_began.get()).filter(|at| *at != 0 && !has_stopped);
         let (uptime_ns, now) = (nanos(self.born.0), cycles());
         let rate = uptime_ns as f64 / now.saturating_sub(self.born.1).max(1) as f64;
@@ -178,6 +210,7 @@ impl Board {
             pool_refusals: self.meters.pool_refusals.get(),
             traffic,
             closes: closes.into_iter().map(|(reason, count)| (reason.to_owned(), count)).collect(),
+            fallbacks,
             recent_closes: recent
                 .into_iter()
                 .map(|(at, close)| Close { ago_ns: nanos(at), ..close })
@@ -226,6 +259,13 @@ impl Entry {
             id: conn.serial(),
             peer: self.identity.peer.clone().unwrap_or_default(),
             pid: self.identity.pid,
+            transport: self.transport.to_string(),
+            fallbacks: self
+                .fallbacks
+                .iter()
+                .map(|it| (it.transport.to_string(), it.reason.clone()))
+                .collect(),
+            certificate: self.certificate.as_ref().map(ToString::to_string),
             traffic: meters.traffic(),
             send_queue: send_queue + meters.queued.get(),
             receive_queue,

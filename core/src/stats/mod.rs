@@ -94,6 +94,10 @@ pub struct Worker {
     pub closes: BTreeMap<String, u64>,
     /// The last 16 of those, newest first.
     pub recent_closes: Vec<Close>,
+    /// How many `auto://` connections have opened without a better transport: by that transport, and
+    /// then by the [`FallbackCause`](crate::FallbackCause) in snake case.
+    #[serde(default)]
+    pub fallbacks: BTreeMap<String, BTreeMap<String, u64>>,
     /// Those that are open.
     pub connections: Vec<Connection>,
 }
@@ -141,6 +145,15 @@ pub struct Connection {
     pub peer: String,
     /// A same-host peer's process.
     pub pid: Option<u32>,
+    /// What carries it, such as `shm`.
+    #[serde(default)]
+    pub transport: String,
+    /// For `auto://`: why it has no better transport, by that transport.
+    #[serde(default)]
+    pub fallbacks: BTreeMap<String, String>,
+    /// The peer's [`Certificate`](crate::Certificate), as that is shown.
+    #[serde(default)]
+    pub certificate: Option<String>,
     /// Its totals.
     #[serde(flatten)]
     pub traffic: Traffic,

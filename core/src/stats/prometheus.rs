@@ -93,13 +93,24 @@ fn held_series(worker: &str, holder: &Holder) -> [(String, f64); 4] {
     })
 }
 
+fn fallback_series(labels: &str, worker: &Worker) -> impl Iterator<Item = (String, f64)> {
+    worker.fallbacks.iter().flat_map(move |(transport, causes)| {
+        causes.iter().map(move |(cause, count)| {
+            let (transport, cause) = (label("transport", transport), label("cause", cause));
+            (format!("{labels},{transport},{cause}"), *count as f64)
+        })
+    })
+}
+
 impl Snapshot {
     /// The text for a `/metrics` page, with series for each worker and each open connection.
     pub fn to_prometheus(&self) -> String {
         let workers: Vec<_> =
             self.workers.iter().map(|worker| (label("worker", &worker.name), worker)).collect();
         let (mut closes, mut connections, mut held) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut fallbacks, mut transports) = (Vec::new(), Vec::new());
         for (labels, worker) in &workers {
+            fallbacks.extend(fallback_series(labels, worker));
             for (reason, count) in &worker.closes {
                 closes.push((format!("{labels},{}", label("reason", reason)), *count as f64));
             }
@@ -107,6 +118,10 @@ impl Snapshot {
             for connection in &worker.connections {
                 let (id, peer) =
                     (label("connection", connection.id), label("peer", &connection.peer));
+                transports.push(format!(
+                    "{labels},{id},{peer},{}",
+                    label("transport", &connection.transport)
+                ));
                 connections.push((format!("{labels},{id},{peer}"), connection));
             }
         }
@@ -115,6 +130,11 @@ impl Snapshot {
         write_families(&mut text, "", &WORKER, &workers, |worker| worker);
         let heading = ("closes_total", COUNTER, "Connections that closed or failed to open.");
         write_family(&mut text, heading, closes.iter().map(|(labels, count)| (labels, *count)));
+        let heading =
+            ("fallbacks_total", COUNTER, "Times that auto:// did without a better transport.");
+        write_family(&mut text, heading, fallbacks.iter().map(|(labels, count)| (labels, *count)));
+        let heading = ("connection_info", GAUGE, "Always 1, with the connection's transport.");
+        write_family(&mut text, heading, transports.iter().map(|labels| (labels, 1.0)));
         write_families(&mut text, "connection_", &TRAFFIC, &connections, |one| &one.traffic);
         write_families(&mut text, "connection_", &CONNECTION, &connections, |one| one);
         let heading =

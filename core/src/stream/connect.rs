@@ -2,19 +2,19 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 
 use super::Stream;
+use super::carrier::Carrier;
 use super::driver::{ByteLink, Rings, Side};
 use super::front::FrontCopy;
 use crate::base::Location;
-use crate::transport::shm::socket_path;
 use crate::transport::shm::stream::{self, ByteRings};
-use crate::{Address, Config, Error, Result, Transport};
+use crate::transport::tcp;
+use crate::{Address, Config, Transport};
 
 impl Stream {
-    /// Connects to a [`Listener`](super::Listener), or to an rsockets server, with the default
-    /// settings and any `SIDELANE_*` variables. A listener need not be accepting at that moment.
+    /// Connects to a [`Listener`](super::Listener), an rsockets server or any TCP server, with the
+    /// default settings and any `SIDELANE_*` variables. A listener need not be accepting at that moment.
     ///
     /// # Errors
     ///
@@ -30,13 +30,16 @@ impl Stream {
     ///
     /// As [`connect`](Self::connect).
     pub fn connect_with(address: impl AsRef<str>, config: &Config) -> io::Result<Self> {
-        let address = crate::transport::parse_usable(address.as_ref())?;
-        #[cfg(verbs)]
-        if address.transport() == Transport::Rdma {
-            return Ok(super::rdma::connect(&address, config)?);
-        }
-        let rings = stream::dial(&path_of(&address)?, config)?;
-        Ok(Self::new(ByteLink::Shm(rings.into()), (address.clone(), address), config))
+        let (address, carrier) = Carrier::parse(address.as_ref())?;
+        Ok(match carrier {
+            Carrier::Shm(path) => {
+                let rings = stream::dial(&path, config)?;
+                Self::new(ByteLink::Shm(rings.into()), (address.clone(), address), config)
+            }
+            Carrier::Tcp => Self::over_tcp(tcp::stream::dial(&address, &config.settings)?, config),
+            #[cfg(verbs)]
+            Carrier::Rdma => super::rdma::connect(&address, config)?,
+        })
     }
 
     /// One side of a stream whose two processes have met in a way of their own, and passed the
@@ -58,19 +61,5 @@ impl Stream {
         let address = Address::new(Transport::Shm, Location::Name("unnamed".to_owned()), None);
         let stream = Self::new(ByteLink::Shm(rings.into()), (address.clone(), address), config);
         Ok(Self { front_copy: Some(FrontCopy::default()), ..stream })
-    }
-}
-
-pub(super) fn path_of(address: &Address) -> Result<PathBuf> {
-    match (address.location(), address.service()) {
-        (Location::Name(name), None) => socket_path(name),
-        (Location::Path(path), None) => Ok(path.clone()),
-        (Location::Host(..), _) => Err(Error::Invalid(format!(
-            "address \"{address}\": it has no streams; use shm:// or rdma://, or a plain TCP socket"
-        ))),
-        _ => Err(Error::Invalid(format!(
-            "address \"{address}\": a stream over shared memory takes no service name; \
-             give each listener a name of its own"
-        ))),
     }
 }

@@ -10,9 +10,7 @@ use std::net::Shutdown;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-#[cfg(verbs)]
-use sidelane_polling::fork::ProcessBound;
-use sidelane_polling::fork::Usage;
+use sidelane_polling::fork::{ProcessBound, Usage};
 
 use super::front::FrontCopy;
 pub use super::spin::Spin;
@@ -20,11 +18,13 @@ pub use crate::transport::bytes::{End, Interest, Status};
 use crate::transport::shm::lent;
 use crate::transport::shm::stream::ByteRings;
 pub use crate::transport::shm::stream::{Rings, Side};
+use crate::transport::tcp::stream::ByteSocket;
 #[cfg(verbs)]
 use crate::transport::verbs::rsockets::Rsocket;
 
 pub(super) enum ByteLink {
     Shm(Box<ByteRings>),
+    Tcp(Box<ProcessBound<ByteSocket>>),
     #[cfg(verbs)]
     Rdma(Box<ProcessBound<Rsocket>>),
 }
@@ -35,6 +35,10 @@ macro_rules! either {
         $pipe.usage.note();
         match &$pipe.link {
             ByteLink::Shm($inner) => $body,
+            ByteLink::Tcp(socket) => match socket.get() {
+                Some($inner) => $body,
+                None => Err(crate::Error::Inherited.into()),
+            },
             #[cfg(verbs)]
             ByteLink::Rdma(socket) => match socket.get() {
                 Some($inner) => $body,
@@ -48,7 +52,7 @@ macro_rules! either {
 /// [`WouldBlock`](io::ErrorKind::WouldBlock).
 ///
 /// Over shared memory, a forked child can use it beside its parent, and its drop closes it only in a
-/// process that has made or used it. Over RDMA, a child's calls fail and its drop does nothing.
+/// process that has made or used it. Over RDMA and TCP, a child's calls fail and its drop does nothing.
 pub struct Pipe {
     link: ByteLink,
     has_ended: AtomicBool,
@@ -125,11 +129,13 @@ impl Pipe {
         either!(self, link => link.shutdown(how))
     }
 
-    /// What can be done now. It makes a system call only to check on a peer that has been silent.
+    /// What can be done now. Over TCP it asks the kernel. Otherwise it makes a system call only to
+    /// check on a peer that has been silent.
     #[inline]
     pub fn status(&self) -> Status {
         match &self.link {
             ByteLink::Shm(rings) => rings.status(),
+            ByteLink::Tcp(socket) => socket.get().map_or(Status::RESET, ByteSocket::status),
             #[cfg(verbs)]
             ByteLink::Rdma(socket) => socket.get().map_or(Status::RESET, Rsocket::status),
         }
@@ -140,6 +146,7 @@ impl Pipe {
     pub fn seems_ready(&self, interest: Interest) -> bool {
         match (&self.link, interest) {
             (ByteLink::Shm(rings), Interest::Read) => rings.has_news(),
+            (ByteLink::Tcp(socket), _) => socket.get().is_none_or(|it| it.seems_ready(interest)),
             _ => self.status().is_ready(interest),
         }
     }
@@ -149,6 +156,8 @@ impl Pipe {
     pub fn arm(&self, interest: Interest) {
         match &self.link {
             ByteLink::Shm(rings) => rings.arm(interest),
+            // A socket gives edges unasked, and for room once it was found to have none.
+            ByteLink::Tcp(_) => {}
             #[cfg(verbs)]
             ByteLink::Rdma(socket) => socket.get().into_iter().for_each(Rsocket::arm),
         }
@@ -158,6 +167,7 @@ impl Pipe {
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         match &self.link {
             ByteLink::Shm(rings) => rings.descriptors(),
+            ByteLink::Tcp(socket) => socket.peek().descriptors(),
             #[cfg(verbs)]
             ByteLink::Rdma(socket) => socket.peek().descriptors(),
         }
@@ -167,6 +177,7 @@ impl Pipe {
     pub fn check_peer(&self) {
         match &self.link {
             ByteLink::Shm(rings) => rings.check_peer(),
+            ByteLink::Tcp(socket) => socket.get().into_iter().for_each(ByteSocket::check_peer),
             #[cfg(verbs)]
             ByteLink::Rdma(_) => {}
         }
@@ -179,6 +190,7 @@ impl Pipe {
     }
 
     /// As [`close`](Self::close), but the peer gets an error after the bytes, and no clean end.
+    /// Over TCP, those that the kernel has yet to send are dropped.
     pub fn abort(&self) {
         self.end(false);
     }

@@ -9,13 +9,14 @@ use rustix::event::{PollFd, PollFlags};
 use sidelane_polling::fork::ProcessBound;
 
 use super::Stream;
-use super::connect::path_of;
+use super::carrier::Carrier;
 use super::driver::ByteLink;
 use crate::base::lock;
 use crate::base::new_epoll;
 #[cfg(verbs)]
 use crate::raw::backlog::Backlog;
 use crate::transport::shm::stream::StreamAcceptor;
+use crate::transport::tcp;
 use crate::{Address, Config, Error};
 
 /// Takes [`Stream`]s at an address, until it is dropped.
@@ -35,6 +36,7 @@ enum Source {
         acceptor: Box<Mutex<StreamAcceptor>>,
         epoll: Arc<OwnedFd>,
     },
+    Tcp(tcp::stream::StreamAcceptor),
     #[cfg(verbs)]
     Rdma(Backlog<Stream>),
 }
@@ -43,7 +45,8 @@ impl Listener {
     /// Listens, with the default settings and any `SIDELANE_*` variables.
     ///
     /// Over RDMA it can share its port with this process's other listeners. With a service name,
-    /// it takes only Sidelane's streams for that name, and no stock rsockets client.
+    /// it takes only Sidelane's streams for that name, and no stock rsockets client. Over TCP it
+    /// needs a port of its own, and takes every caller.
     ///
     /// # Errors
     ///
@@ -58,19 +61,22 @@ impl Listener {
     ///
     /// As [`bind`](Self::bind).
     pub fn bind_with(address: impl AsRef<str>, config: &Config) -> io::Result<Self> {
-        let address = crate::transport::parse_usable(address.as_ref())?;
-        let (source, address) = match address.transport() {
+        let (address, carrier) = Carrier::parse(address.as_ref())?;
+        let (source, address) = match carrier {
+            Carrier::Shm(path) => {
+                let epoll = Arc::new(new_epoll([])?);
+                let acceptor = Mutex::new(StreamAcceptor::open(&path, epoll.clone(), config)?);
+                (Source::Shm { acceptor: acceptor.into(), epoll }, address)
+            }
+            Carrier::Tcp => {
+                let (acceptor, address) = tcp::stream::StreamAcceptor::open(&address)?;
+                (Source::Tcp(acceptor), address)
+            }
             #[cfg(verbs)]
-            crate::Transport::Rdma => {
+            Carrier::Rdma => {
                 let backlog = super::rdma::listen(address, config)?;
                 let address = backlog.listener.address().clone();
                 (Source::Rdma(backlog), address)
-            }
-            _ => {
-                let epoll = Arc::new(new_epoll([])?);
-                let acceptor =
-                    Mutex::new(StreamAcceptor::open(&path_of(&address)?, epoll.clone(), config)?);
-                (Source::Shm { acceptor: acceptor.into(), epoll }, address)
             }
         };
         Ok(Self {
@@ -120,6 +126,10 @@ impl Listener {
                 let addresses = (self.address.clone(), self.address.clone());
                 Stream::new(ByteLink::Shm(rings.into()), addresses, &self.config)
             })),
+            Source::Tcp(acceptor) => {
+                let socket = acceptor.take(&self.config.settings)?;
+                Ok(socket.map(|socket| Stream::over_tcp(socket, &self.config)))
+            }
             #[cfg(verbs)]
             Source::Rdma(backlog) => Ok(backlog.pop()),
         }
@@ -130,6 +140,7 @@ impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self.source.peek() {
             Source::Shm { epoll, .. } => epoll.as_fd(),
+            Source::Tcp(acceptor) => acceptor.as_fd(),
             #[cfg(verbs)]
             Source::Rdma(backlog) => backlog.as_fd(),
         }

@@ -1,7 +1,8 @@
-//! Byte streams that feel like `std::net`'s, over shared memory or RDMA.
+//! Byte streams that feel like `std::net`'s, over shared memory, RDMA or TCP.
 //!
 //! Over RDMA they speak the protocol of rdma-core's rsockets, so either end can be a stock
-//! rsockets program. They need no endpoint and no pool.
+//! rsockets program. Over TCP they add nothing, so either end can be any socket program. They need
+//! no endpoint and no pool.
 //!
 //! ```
 //! use std::io::{BufRead, Write};
@@ -19,6 +20,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod carrier;
 mod connect;
 pub mod driver;
 mod front;
@@ -40,17 +42,20 @@ use std::time::{Duration, Instant};
 use driver::{ByteLink, Interest, Pipe, Spin};
 use front::FrontCopy;
 pub use listener::Listener;
+use sidelane_polling::fork::ProcessBound;
 use wait_set::WaitSet;
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::{AsyncListener, AsyncStream};
 use crate::base::timers::deadline_after;
+use crate::transport::tcp::stream::ByteSocket;
 use crate::{Address, Config};
 
 /// A connection that carries bytes both ways. Dropping it closes it.
 ///
 /// `&Stream` reads and writes too, so threads can share one. A read gives 0 only if the peer shut
-/// its writing or closed the stream. If it died, a read after its last bytes is an error.
+/// its writing or closed the stream. If it died, a read after its last bytes is an error. Only
+/// a plain TCP program's death can look like its close.
 #[derive(derive_more::Debug)]
 #[debug("Stream {{ local: {local:?}, peer: {peer:?} }}")]
 pub struct Stream {
@@ -85,6 +90,11 @@ impl Stream {
             local,
             peer,
         }
+    }
+
+    fn over_tcp(socket: ByteSocket, config: &Config) -> Self {
+        let addresses = socket.addresses();
+        Self::new(ByteLink::Tcp(ProcessBound::new(socket).into()), addresses, config)
     }
 
     /// This side's address. Over shared memory, both sides have the listener's.

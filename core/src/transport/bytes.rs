@@ -1,4 +1,4 @@
-//! What byte streams share on both transports.
+//! What byte streams share on every transport.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -74,7 +74,6 @@ pub struct Status {
 }
 
 impl Status {
-    #[cfg(verbs)]
     pub(crate) const RESET: Self = Self {
         unread: 0,
         received: 0,

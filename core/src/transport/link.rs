@@ -36,6 +36,13 @@ pub(crate) trait Link: Send {
     /// Sends the frames that were held back for batching.
     fn flush(&mut self);
 
+    /// The same as a turn begins. If the endpoint [polls on](super::Local::polls_on), it may leave a
+    /// stream's frames to a later turn.
+    #[inline(always)]
+    fn begin_turn(&mut self) {
+        self.flush();
+    }
+
     /// Whether any one frame would fit.
     fn has_room(&mut self) -> bool;
 
@@ -86,6 +93,13 @@ pub(crate) trait Link: Send {
 
     /// A poll has found no frame.
     fn found_nothing(&mut self) {}
+
+    /// How many of the peer's one-sided requests it has carried out since it was last asked. It is
+    /// asked by a poll that has nothing else to count for it.
+    #[inline(always)]
+    fn take_served(&mut self) -> usize {
+        0
+    }
 
     /// A batch of small messages has emptied the link. Gives the spins for which to leave it alone.
     fn ran_dry(&mut self) -> Option<u32> {
@@ -172,6 +186,11 @@ pub(crate) trait Link: Send {
     }
 
     fn needs_ticks(&self) -> bool {
+        false
+    }
+
+    /// Whether it can do without ticks until it is next used, or its poller reports it.
+    fn is_dormant(&self) -> bool {
         false
     }
 

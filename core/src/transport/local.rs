@@ -1,12 +1,12 @@
 //! What a transport knows of the endpoint that it serves.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
 
 use sidelane_mempool::{PoolMemory, RegionOptions};
 
-use super::{AnyLink, Link, Pollers};
+use super::{AnyLink, Link, Pollers, Privacy};
 use crate::config::Settings;
 use crate::{CloseReason, ConnId, Policy, Transport};
 
@@ -39,11 +39,14 @@ pub(crate) struct Local {
     pub(crate) id: u64,
     pub(crate) settings: Arc<Settings>,
     pub(crate) pool: PoolMemory,
+    pub(crate) privacy: Mutex<Privacy>,
     pub(crate) numa_node: Option<usize>,
     /// What the endpoint sleeps on. A transport adds its descriptors under its [tokens](Self::token).
     pub(crate) epoll: Arc<OwnedFd>,
     /// Whether the endpoint has ever slept, or is configured to.
     pub(crate) may_sleep: AtomicBool,
+    /// Whether each poll is sure to be followed by another or by a flush, as a runtime's is.
+    pub(crate) polls_on: AtomicBool,
     /// The time in milliseconds, which the control thread keeps up while any link needs ticks.
     pub(crate) now_ms: AtomicU64,
     pub(crate) courier: Box<dyn Courier>,

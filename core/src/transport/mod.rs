@@ -15,6 +15,7 @@ pub(crate) mod fuzzing;
 mod link;
 mod local;
 mod poller;
+mod privacy;
 mod setup;
 pub(crate) mod shm;
 pub(crate) mod tcp;
@@ -30,6 +31,7 @@ pub use link::Outcome;
 pub(crate) use link::{Action, Borrowed, Frames, Lease, Lender, Link, Operation};
 pub(crate) use local::{Courier, Errand, Local, Update};
 pub(crate) use poller::{Links, Poller};
+pub(crate) use privacy::Privacy;
 pub(crate) use setup::{Acceptor, Channel, Offer, Opened, Port, Setup, Step, Target, Terms};
 pub(crate) use shm::WatchedWord;
 
@@ -137,25 +139,40 @@ impl Pollers {
 pub(crate) fn setups(epoll: &Arc<OwnedFd>, token: u64) -> Vec<(Transport, Box<dyn Setup>)> {
     #[cfg(not(verbs))]
     let _ = token;
+    let tcp = tcp::Setup::new(epoll.clone());
     vec![
         (Transport::Shm, Box::new(shm::Setup::new(epoll.clone()))),
-        (Transport::Tcp, Box::new(tcp::Setup::new(epoll.clone()))),
+        #[cfg(feature = "tls")]
+        (Transport::Tls, Box::new(tcp.with_tls())),
+        (Transport::Tcp, Box::new(tcp)),
         #[cfg(verbs)]
         (Transport::Rdma, Box::new(verbs::Setup::new(epoll.clone(), token))),
     ]
 }
 
-/// Why this build cannot use a transport.
-pub(crate) const NOT_BUILT: &str =
-    "this build has no RDMA; enable sidelane's feature `rdma` or `rdma-dlopen`";
+/// What `auto://` prefers to the transport that it meets on, from the best.
+pub(crate) const UPGRADES: [Transport; 2] = [Transport::Shm, Transport::Rdma];
+
+/// Why this build cannot use a transport, if it cannot.
+pub(crate) fn not_built(transport: Transport) -> Option<&'static str> {
+    match transport {
+        Transport::Rdma if !cfg!(verbs) => {
+            Some("this build has no RDMA; enable sidelane's feature `rdma` or `rdma-dlopen`")
+        }
+        Transport::Tls if !cfg!(feature = "tls") => {
+            Some("this build has no TLS; enable sidelane's feature `tls`")
+        }
+        _ => None,
+    }
+}
 
 /// Parses an address that this build has the transport for.
 pub(crate) fn parse_usable(text: &str) -> Result<Address> {
     let address: Address = text.parse()?;
-    if address.transport() == Transport::Rdma && !cfg!(verbs) {
-        return Err(Error::Invalid(format!("address {text:?}: {NOT_BUILT}")));
+    match not_built(address.transport()) {
+        Some(why) => Err(Error::Invalid(format!("address {text:?}: {why}"))),
+        None => Ok(address),
     }
-    Ok(address)
 }
 
 /// The NUMA node that workers should be on, to be near the host's card.
@@ -184,9 +201,26 @@ pub(crate) fn resolve(address: &Address) -> Result<Vec<Target>, CloseReason> {
     }))
 }
 
+/// The one target that a listener takes. This can block as [`resolve`] does.
+pub(crate) fn resolve_to_bind(address: &Address) -> Result<Target> {
+    let mut targets = resolve(address).map_err(|reason| match reason {
+        CloseReason::Failed(error) => error,
+        cause => Error::Invalid(format!("address \"{address}\": {cause}")),
+    })?;
+    // Debian gives a host's own name a loopback address too.
+    targets.sort_by_key(|target| matches!(target, Target::Ip(socket) if socket.ip().is_loopback()));
+    Ok(targets.swap_remove(0))
+}
+
 #[cfg(all(test, not(verbs)))]
 #[test]
 fn a_build_without_rdma_names_the_feature() {
     let error = parse_usable("rdma://host:1").unwrap_err();
     assert!(error.to_string().contains("`rdma` or `rdma-dlopen`"));
+}
+
+#[cfg(all(test, not(feature = "tls")))]
+#[test]
+fn a_build_without_tls_names_the_feature() {
+    assert!(parse_usable("tls://host:1").unwrap_err().to_string().contains("feature `tls`"));
 }

@@ -9,6 +9,7 @@
 //! ```
 
 use std::any::Any;
+use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,17 +17,21 @@ use std::sync::Arc;
 use super::{AnyLink, Local};
 use crate::config::Settings;
 use crate::wire::WindowKey;
-use crate::wire::hello::{HelloPacket, VERSION};
+use crate::wire::hello::{HelloPacket, Purpose, VERSION};
 use crate::wire::refusal::Refusal;
-use crate::{CloseReason, ConnId, Credentials, Result, Window};
+use crate::{Certificate, CloseReason, ConnId, Credentials, Result, Window};
 
-pub(super) const LEFT_EARLY: CloseReason = CloseReason::PeerLost("it left while connecting");
+pub(super) const LEFT_EARLY: CloseReason = CloseReason::PeerLost(
+    "it left while connecting; it may speak another protocol, so check the address",
+);
 
 /// One of the places that an address comes to on this host.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Target {
     Socket(PathBuf),
     Ip(SocketAddr),
+    /// A place on this host that has only a random name, and serves one `auto://` meeting.
+    Invitation(u64),
 }
 
 /// A transport's state for the whole process.
@@ -42,12 +47,19 @@ pub(crate) trait Setup {
     /// Puts the chosen port in a `target` whose port is 0.
     fn listen(&mut self, target: &mut Target, token: u64) -> Result<Box<dyn Acceptor>>;
 
+    /// `host` is what the address said, before it came to `target`.
     fn dial(
         &mut self,
         target: &Target,
+        host: Option<&str>,
         settings: &Settings,
         token: u64,
     ) -> Result<Box<dyn Channel>, CloseReason>;
+
+    /// Where a meeting's server listens for its client, given the token's name and the server's address.
+    fn invitation(&self, _name: u64, server: SocketAddr) -> Target {
+        Target::Ip(server)
+    }
 
     /// For a transport whose events all come through one descriptor: whose the next one is.
     fn next_ready(&mut self) -> Option<u64> {
@@ -83,10 +95,24 @@ pub(crate) trait Channel: Any {
     /// Answers a client's hello with ours.
     fn accept(&mut self, offer: &Offer, theirs: HelloPacket) -> Result<(), CloseReason>;
 
-    fn refuse(&self, refusal: &Refusal);
+    fn refuse(&mut self, refusal: &Refusal);
 
     /// Makes the link. `answer` came with [`Step::Accepted`].
     fn open(&mut self, offer: &Offer, answer: &[u8]) -> Result<Opened, CloseReason>;
+
+    /// The endpoint has been sent the link, and so can be sent what concerns it. Until then, an open
+    /// channel reports only the peer's loss.
+    fn on_handed_over(&mut self, _offer: &Offer) {}
+
+    /// Sends up to 255 bytes, which come as a [`Step::Note`], between a meeting's hello and its end.
+    fn send_note(&mut self, _note: &[u8]) -> Result<(), CloseReason> {
+        Err(CloseReason::Protocol("this transport holds no meetings"))
+    }
+
+    /// Where the peer has reached this host, on a transport that holds meetings.
+    fn local_address(&self) -> io::Result<SocketAddr> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Known if the peer is on another host, or could be.
     fn peer_address(&self) -> Option<SocketAddr> {
@@ -100,6 +126,16 @@ pub(crate) trait Channel: Any {
 
     /// Known if this host's kernel vouches for the peer.
     fn credentials(&self) -> Option<&Credentials> {
+        None
+    }
+
+    /// Known if TLS vouches for the peer.
+    fn certificate(&self) -> Option<Arc<Certificate>> {
+        None
+    }
+
+    /// Over TLS, until it is open: a secret that only its two sides have, for each label another.
+    fn shared_secret(&self, _label: &[u8]) -> Option<[u8; 32]> {
         None
     }
 }
@@ -122,6 +158,7 @@ pub(crate) enum Step {
     /// Both sides have agreed. A client gets the server's hello.
     Accepted(Vec<u8>),
     Refused(Refusal),
+    Note(Vec<u8>),
 }
 
 /// What this side brings to a connection. It belongs to no transport, so an attempt that fails on
@@ -131,6 +168,8 @@ pub(crate) struct Offer {
     pub(crate) conn: ConnId,
     pub(crate) data: Vec<u8>,
     pub(crate) window: Option<Window>,
+    /// That of the next hello.
+    pub(crate) purpose: Purpose,
 }
 
 /// Kept out of the largest message, for the endpoint's own use of its pool.
@@ -146,6 +185,7 @@ impl Offer {
     pub(super) fn hello(&self, service: [u8; 6], theirs: Option<&HelloPacket>) -> HelloPacket {
         HelloPacket {
             version: theirs.map_or(VERSION, |theirs| theirs.version.min(VERSION)),
+            purpose: self.purpose,
             refuses_reads: false,
             adapts: false,
             starts_deep: false,

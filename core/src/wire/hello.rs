@@ -9,8 +9,8 @@
 use std::ops::Range;
 
 use super::WindowKey;
-use crate::Rights;
 use crate::base::MAX_MESSAGE;
+use crate::{Rights, Transport};
 
 pub(crate) const LEN: usize = 56;
 /// The first byte is neither 0 nor 1, with which 9P's and rsockets' private data start.
@@ -28,10 +28,43 @@ const HAS_PROOF: u8 = 32;
 /// Since version 2, over RDMA.
 const ADAPTS: u8 = 64;
 const STARTS_DEEP: u8 = 128;
+/// Since version 2, the rest of the data's length byte says what a meeting's client allows.
+const DATA_LEN: u8 = 31;
+
+/// The transports that an `auto://` client allows, which are at least one. TCP and TLS share a bit,
+/// for the one that the meeting is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Allowed(u8);
+
+impl Allowed {
+    pub(crate) fn of(transports: &[Transport]) -> Self {
+        let bit = |transport: &Transport| match transport {
+            Transport::Shm => 32,
+            Transport::Rdma => 64,
+            _ => 128,
+        };
+        Self(transports.iter().map(bit).fold(0, |bits, bit| bits | bit))
+    }
+
+    pub(crate) fn has(self, transport: Transport) -> bool {
+        self.0 & Self::of(&[transport]).0 != 0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// To connect on this transport.
+    Connect,
+    /// To meet here, and connect on the best of these.
+    Meet(Allowed),
+    /// To go on from a meeting, with this side's proof from it in place of the application's bytes.
+    Move(u128),
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct HelloPacket {
     pub(crate) version: u8,
+    pub(crate) purpose: Purpose,
     pub(crate) refuses_reads: bool,
     /// It can have its RDMA window turn deep and shallow, and follow the peer's.
     pub(crate) adapts: bool,
@@ -65,6 +98,15 @@ impl HelloPacket {
         bytes[22..28].copy_from_slice(&window.len.to_le_bytes()[..6]);
         bytes[28..32].copy_from_slice(&window.rkey.to_le_bytes());
         bytes[DATA][..self.data.len()].copy_from_slice(&self.data);
+        match self.purpose {
+            Purpose::Connect => {}
+            Purpose::Meet(Allowed(bits)) => bytes[4] |= bits,
+            Purpose::Move(proof) => {
+                (bytes[3], bytes[4]) = (bytes[3] | HAS_PROOF, 0);
+                bytes[DATA].fill(0);
+                bytes[DATA][..16].copy_from_slice(&proof.to_le_bytes());
+            }
+        }
         bytes
     }
 
@@ -78,11 +120,15 @@ impl HelloPacket {
         if version == 0 {
             return Err("the hello's protocol version is 0, and the oldest is 1");
         }
+        let proof = u128::from_le_bytes(std::array::from_fn(|at| bytes[DATA][at]));
+        let (purpose, data_len) = match data_len & !DATA_LEN {
+            _ if version == 1 => (Purpose::Connect, data_len),
+            _ if flags & HAS_PROOF != 0 => (Purpose::Move(proof), 0),
+            0 => (Purpose::Connect, data_len),
+            bits => (Purpose::Meet(Allowed(bits)), data_len & DATA_LEN),
+        };
         if usize::from(data_len) > MAX_DATA || !(6..=16).contains(&small) || depth == 0 {
             return Err("the hello's limits are out of range");
-        }
-        if version > 1 && flags & HAS_PROOF != 0 {
-            return Err("the hello's proof is of no meeting that this side knows");
         }
         let window = WindowKey {
             address: little_endian(&bytes[14..22]),
@@ -91,6 +137,7 @@ impl HelloPacket {
         };
         Ok(Self {
             version,
+            purpose,
             refuses_reads: flags & REFUSES_READS != 0,
             adapts: version > 1 && flags & ADAPTS != 0,
             starts_deep: version > 1 && flags & STARTS_DEEP != 0,
@@ -146,6 +193,7 @@ mod tests {
         let window = WindowKey::first(0x0100_0000_1000, Rights::READ | Rights::ATOMIC);
         HelloPacket {
             version: 1,
+            purpose: Purpose::Connect,
             refuses_reads: true,
             adapts: false,
             starts_deep: false,
@@ -177,9 +225,19 @@ mod tests {
 
     #[test]
     fn a_proof_never_passes_for_an_applications_bytes() {
-        let mut bytes = HelloPacket { version: 2, ..sample() }.encode();
-        bytes[3] |= HAS_PROOF;
-        assert!(HelloPacket::decode(&bytes).is_err());
+        let hello = HelloPacket { version: 2, purpose: Purpose::Move(u128::MAX - 7), ..sample() };
+        let mut bytes = hello.encode();
+        assert_eq!(HelloPacket::decode(&bytes), Ok(HelloPacket { data: Vec::new(), ..hello }));
+        bytes[2] = 1;
+        assert_eq!(HelloPacket::decode(&bytes), Ok(HelloPacket { data: Vec::new(), ..sample() }));
+    }
+
+    #[test]
+    fn a_meetings_hello_says_what_its_client_allows() {
+        let purpose = Purpose::Meet(Allowed::of(&[Transport::Shm, Transport::Tls]));
+        let hello = HelloPacket { version: 2, purpose, ..sample() };
+        assert_eq!(hello.encode()[4], 0b1010_0010);
+        assert_eq!(HelloPacket::decode(&hello.encode()), Ok(hello));
     }
 
     proptest! {

@@ -3,6 +3,7 @@
 
 pub(crate) mod frame;
 pub(crate) mod hello;
+pub(crate) mod meeting;
 pub(crate) mod pattern;
 pub(crate) mod refusal;
 pub(crate) mod tag;

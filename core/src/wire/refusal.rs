@@ -36,6 +36,10 @@ impl Refusal {
         Self::Refused(why.to_owned())
     }
 
+    pub(crate) fn no_proof() -> Self {
+        Self::Refused("the hello has no proof of a meeting that the server awaits here".to_owned())
+    }
+
     pub(crate) fn crowded(limit: usize) -> Self {
         Self::Unavailable(format!(
             "{limit} requests are waiting, which is its limits.pending_requests"
@@ -62,8 +66,7 @@ impl Refusal {
         let Some((header, data)) = parts else {
             return Self::Unavailable(NO_REASON.to_owned());
         };
-        // The text ends up in logs and on terminals.
-        let text = || String::from_utf8_lossy(data).replace(char::is_control, "?");
+        let text = || printable(data);
         match header[3] {
             1 => {
                 Self::Application { code: little_endian(&header[4..8]) as u32, data: data.to_vec() }
@@ -85,6 +88,11 @@ impl Refusal {
             Self::Refused(why) => CloseReason::Refused(why),
         })
     }
+}
+
+/// A peer's text ends up in logs and on terminals.
+pub(super) fn printable(text: &[u8]) -> String {
+    String::from_utf8_lossy(text).replace(char::is_control, "?")
 }
 
 /// Of the failures at two addresses of one host, the one that says more about the server.

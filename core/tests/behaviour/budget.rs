@@ -16,7 +16,7 @@ use sidelane::{
 use crate::harness::*;
 
 tests! {
-    ALL: a_million_messages_need_no_allocation_and_no_system_call,
+    ALL_BUT_TLS: a_million_messages_need_no_allocation_and_no_system_call,
         connections_come_and_go_with_no_blocking_call_on_the_worker;
     SHM: the_guards_catch_an_allocation_and_a_system_call;
 }

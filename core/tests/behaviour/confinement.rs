@@ -99,7 +99,7 @@ fn row_41_only_a_pinned_worker_keeps_the_control_thread_waking(net: &Net) {
 }
 
 const PINNING: [i64; 1] = [libc::SYS_sched_setaffinity];
-const NUMA: [i64; 2] = [libc::SYS_mbind, libc::SYS_get_mempolicy];
+pub const NUMA: [i64; 2] = [libc::SYS_mbind, libc::SYS_get_mempolicy];
 /// The other calls in systemd's `@resources` that the C library names.
 const UNUSED: [i64; 9] = [
     libc::SYS_ioprio_set,
@@ -114,7 +114,7 @@ const UNUSED: [i64; 9] = [
 ];
 
 /// From now on, any thread that makes one of these calls meets `action`.
-fn forbid(calls: &[i64], action: SeccompAction) {
+pub fn forbid(calls: &[i64], action: SeccompAction) {
     let rules = calls.iter().map(|call| (*call, Vec::new())).collect();
     let machine = std::env::consts::ARCH.try_into().unwrap();
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, action, machine).unwrap();
@@ -131,7 +131,7 @@ fn use_everything(address: &str, settings: &str) {
     let conn = client.dial(listener.address().as_ref());
     client.round_trip(conn, &payload(MIB, 0));
     listener.close();
-    if address.starts_with("tcp:") {
+    if !STREAMS.iter().any(|(scheme, _)| address.starts_with(scheme)) {
         return;
     }
 

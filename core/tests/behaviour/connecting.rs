@@ -9,7 +9,7 @@ use sidelane::{CloseReason, ConnectOptions, Error, Hello, ListenOptions, Transpo
 use crate::harness::*;
 
 tests! {
-    ALL: hellos_carry_the_applications_bytes_both_ways,
+    ALL_AND_AUTO: hellos_carry_the_applications_bytes_both_ways,
         connecting_where_nobody_listens_fails,
         the_echo_examples_work,
         three_services_share_an_address,
@@ -50,7 +50,9 @@ fn hellos_carry_the_applications_bytes_both_ways(net: &Net) {
     assert_eq!((&peer.data[..], peer.address.as_ref()), (&b"welcome"[..], &server.address[..]));
     let seen_by_server = match net.transport {
         Transport::Shm => format!("Some(Some({})) shm://", std::process::id()),
-        Transport::Tcp => "None tcp://127.0.0.1:".to_owned(),
+        Transport::Tcp | Transport::Tls | Transport::Auto => {
+            format!("None {}://127.0.0.1:", net.transport)
+        }
         _ => format!("None rdma://{}:", Net::ip()),
     };
     assert!(server.hear().starts_with(&seen_by_server));
@@ -64,7 +66,9 @@ fn the_echo_examples_work(net: &Net) {
     let example = |name: &str| {
         let path = std::env::current_exe().unwrap().with_file_name("../examples").join(name);
         assert!(path.exists(), "build the examples first, as a whole `cargo test` does");
-        std::process::Command::new(path)
+        let mut command = std::process::Command::new(path);
+        command.envs(certificates::common_variables());
+        command
     };
     let mut server =
         example("echo_server").arg(net.address()).stdout(Stdio::piped()).spawn().unwrap();

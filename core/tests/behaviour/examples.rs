@@ -24,17 +24,31 @@ tests! {
 }
 
 /// A test of the whole workspace builds them all.
-fn example(name: &str, net: &Net) -> Command {
+pub fn program(name: &str) -> std::path::PathBuf {
     let tests = std::env::current_exe().unwrap();
     let program = tests.ancestors().nth(2).unwrap().join("examples").join(name);
     assert!(program.exists(), "{program:?} is not built; run `cargo test --workspace`");
-    let mut command = Command::new(program);
+    program
+}
+
+fn example(name: &str, net: &Net) -> Command {
+    let mut command = Command::new(program(name));
     command
         .arg(net.address())
+        .envs(certificates::common_variables())
         .env("SIDELANE_POOL_SIZE", "8MiB")
         .env("SIDELANE_TIMEOUTS_ACCEPT", "60s");
     command.env("SIDELANE_TIMEOUTS_CONNECT", "60s").stderr(Stdio::inherit());
     command
+}
+
+/// Killed on drop.
+pub struct Running(pub std::process::Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
 }
 
 fn output_of(name: &str, net: &Net) -> String {
@@ -125,14 +139,6 @@ fn the_transfer_runs(net: &Net) {
 
 fn the_tokio_service_runs(net: &Net) {
     use std::io::{BufRead, BufReader, Write};
-
-    struct Running(std::process::Child);
-
-    impl Drop for Running {
-        fn drop(&mut self) {
-            let _ = (self.0.kill(), self.0.wait());
-        }
-    }
 
     let mut command = example("tokio_service", net);
     let mut service = Running(command.arg("127.0.0.1:0").stdout(Stdio::piped()).spawn().unwrap());

@@ -19,7 +19,7 @@ tests! {
         row_33_inherited_workers_and_handles_fail_and_harm_nobody,
         row_33_a_child_does_not_hide_its_parents_death, row_33_a_fork_at_any_moment_leaves_no_lock_held,
         row_34_no_thread_takes_a_blocked_signal;
-    BOTH: row_33_dropping_an_inherited_stream_harms_nobody;
+    STREAMS: row_33_dropping_an_inherited_stream_harms_nobody;
     SHM: a_child_can_take_a_stream_over;
 }
 
@@ -246,7 +246,7 @@ fn row_33_dropping_an_inherited_stream_harms_nobody(net: &Net) {
         let (listener, client, server) = stream_pair(&node.address);
         let all = Child::run((listener, client, server.split()), |(listener, client, _halves)| {
             assert_inherited(listener.accept());
-            if node.address.starts_with("rdma") {
+            if !node.address.starts_with("shm") {
                 assert_inherited((&client).write(b"x"));
             }
         });

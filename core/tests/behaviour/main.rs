@@ -7,11 +7,14 @@
 //! | --- | --- |
 //! | `shm` (the default) | Nothing |
 //! | `tcp` | Nothing but loopback |
+//! | `tls` | The same, and the feature `tls` |
+//! | `auto` | The same |
 //! | `rdma` | `SIDELANE_TEST_IP`, the address of an RDMA device of this host |
 //! | `guest` | The same, and a throw-away machine whose settings may be changed |
 //! | `removal` | The same, and a run of its own, so that this process never has the device open |
 //! | `two_hosts` | A second such machine that runs this program as `agent`, at `SIDELANE_TEST_REMOTE` |
 
+mod auto;
 mod budget;
 mod bursts;
 mod calls;
@@ -39,6 +42,7 @@ mod soak;
 mod soundness;
 mod streams;
 mod tcp;
+mod tls;
 mod transfers;
 mod two_hosts;
 mod workers;
@@ -76,6 +80,8 @@ fn main() {
         forks::tests(),
         names::tests(),
         tcp::tests(),
+        auto::tests(),
+        tls::tests(),
         soak::tests(),
         two_hosts::tests(),
     ]);

@@ -81,13 +81,6 @@ fn row_37_a_server_removes_only_its_own_files(net: &Net) {
     client.round_trip(conn, b"second");
 }
 
-/// Has a peer process say each line that the library logs as a warning.
-fn say_warnings() {
-    let warnings = tracing_subscriber::filter::LevelFilter::WARN;
-    tracing_subscriber::fmt().with_ansi(false).with_max_level(warnings).init();
-    say("logging");
-}
-
 /// Takes away each of a listener's files in turn, and expects it back.
 fn clean_up_under(server: &mut Process, directory: &Path, mut reach: impl FnMut()) {
     assert_eq!(server.hear(), "logging");

@@ -7,14 +7,14 @@ use sidelane::{CloseReason, ConnectOptions, Error, Event, Hello, ListenOptions};
 use crate::harness::*;
 
 tests! {
-    ALL: a_redirect_is_followed_unless_refused,
+    ALL_AND_AUTO: a_redirect_is_followed_unless_refused,
         redirect_loops_and_long_chains_are_reported,
         redirects_share_the_first_deadline,
         a_client_falls_back_and_waits_for_its_listener,
         row_5_reconnecting_makes_a_new_connection_and_old_handles_fail,
         a_server_is_replaced_under_load_and_no_accepted_message_is_lost,
         a_drain_ends_by_its_deadline_whatever_peers_do;
-    REMOTE: a_remote_server_cannot_redirect_to_shared_memory;
+    REMOTE_AND_AUTO: a_remote_server_cannot_redirect_to_shared_memory;
 }
 
 fn redirector(net: &Net, to: &str) -> Process {

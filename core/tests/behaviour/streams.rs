@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use sidelane::stream::driver::{Interest, Rings, Side};
+use sidelane::stream::driver::{End, Interest, Rings, Side};
 use sidelane::stream::{Listener, Stream};
 
 use crate::harness::{
@@ -14,7 +14,7 @@ use crate::harness::{
 };
 
 tests! {
-    BOTH: bytes_arrive_whole_both_ways_at_once, peeks_vectors_and_lines, half_close_and_close,
+    STREAMS: bytes_arrive_whole_both_ways_at_once, peeks_vectors_and_lines, half_close_and_close,
         timeouts_and_non_blocking_use, a_killed_peer_is_an_error_after_its_bytes,
         a_writer_that_waits_for_a_killed_peer_fails, bytes_outlive_their_writer,
         wrong_addresses_and_wrong_peers_are_named, streams_leave_nothing_behind;
@@ -23,7 +23,7 @@ tests! {
     RDMA: streams_and_endpoints_share_a_port;
 }
 
-fn pair(net: &Net, settings: &str) -> (Stream, Stream) {
+pub fn pair(net: &Net, settings: &str) -> (Stream, Stream) {
     let listener = Listener::bind_with(net.address(), &config(settings)).unwrap();
     let client = Stream::connect_with(listener.local_addr(), &config(settings)).unwrap();
     let (server, peer) = listener.accept().unwrap();
@@ -32,7 +32,7 @@ fn pair(net: &Net, settings: &str) -> (Stream, Stream) {
     (client, server)
 }
 
-fn kind<T: std::fmt::Debug>(outcome: std::io::Result<T>) -> ErrorKind {
+pub fn kind<T: std::fmt::Debug>(outcome: std::io::Result<T>) -> ErrorKind {
     outcome.unwrap_err().kind()
 }
 
@@ -65,7 +65,7 @@ fn peeks_vectors_and_lines(net: &Net) {
     assert_eq!((server.peek(&mut first).unwrap(), &first), (3, b"one"));
     assert_eq!(server.read(&mut []).unwrap(), 0);
     let place = crate::harness::file_position(server.fill_buf().unwrap());
-    assert!(place.0 != 0, "the bytes are not in the receive buffer");
+    assert!(place.0 != 0 || net.is_tcp(), "the bytes are not in the receive buffer");
     assert_eq!(
         (&mut server).lines().take(2).map(Result::unwrap).collect::<Vec<_>>(),
         ["one", "two"]
@@ -87,6 +87,11 @@ fn half_close_and_close(net: &Net) {
     let (mut client, server) = pair(net, "");
     drop(server);
     assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    if net.is_tcp() {
+        // The peer's close looks like its shutdown, until it has refused a write.
+        client.write_all(b"late").unwrap();
+        eventually("the peer refuses it", || client.pipe().status().end == Some(End::Closed));
+    }
     assert_eq!(kind(client.write(b"late")), ErrorKind::BrokenPipe);
 }
 
@@ -95,11 +100,17 @@ fn timeouts_and_non_blocking_use(net: &Net) {
     client.set_read_timeout(Some(Duration::from_millis(20)));
     client.set_write_timeout(Some(Duration::from_millis(500)));
     assert_eq!(kind(client.read(&mut [0])), ErrorKind::TimedOut);
-    assert_eq!(kind(client.write_all(&[7; MIB])), ErrorKind::TimedOut);
+    assert_eq!(kind(client.write_all(&vec![7; 64 * MIB])), ErrorKind::TimedOut);
     client.set_nonblocking(true);
+    // A kernel takes a little more than it announces room for.
+    while net.is_tcp() && client.write(&[7; 1000]).is_ok() {}
     assert_eq!([kind(client.read(&mut [0])), kind(client.write(&[7]))], [ErrorKind::WouldBlock; 2]);
     server.read_exact(&mut [0; 32 << 10]).unwrap();
-    eventually("there is room", || client.write(&[7]).is_ok());
+    eventually("there is room", || {
+        // A kernel opens its window only once much of its buffer is free.
+        let _ = net.is_tcp().then(|| server.pipe().skip(MIB));
+        client.write(&[7]).is_ok()
+    });
 
     let listener = Listener::bind(net.address()).unwrap();
     listener.set_nonblocking(true);
@@ -136,7 +147,7 @@ fn a_killed_peer_is_an_error_after_its_bytes(net: &Net) {
 
 fn a_writer_that_waits_for_a_killed_peer_fails(net: &Net) {
     let (mut stream, mut process) = to_a_process(net);
-    let writer = std::thread::spawn(move || kind(stream.write_all(&vec![0; 8 * MIB])));
+    let writer = std::thread::spawn(move || kind(stream.write_all(&vec![0; 64 * MIB])));
     process.kill();
     assert_eq!(writer.join().unwrap(), ErrorKind::ConnectionReset);
 }
@@ -154,6 +165,16 @@ fn wrong_addresses_and_wrong_peers_are_named(net: &Net) {
     assert_eq!(kind(Stream::connect(net.vacant_address())), ErrorKind::ConnectionRefused);
     let listener = Listener::bind(net.address()).unwrap();
     assert_eq!(kind(Listener::bind(listener.local_addr())), ErrorKind::AddrInUse);
+    for address in ["tls://localhost:0", "auto://localhost:0"] {
+        for error in [Stream::connect(address).unwrap_err(), Listener::bind(address).unwrap_err()] {
+            assert!(error.to_string().contains("neither encrypted nor upgraded"), "{error}");
+        }
+    }
+    if net.is_tcp() {
+        let named = Listener::bind(net.service(&net.address(), "orders")).unwrap_err();
+        // A plain stream cannot know what it has reached, so the rest does not apply.
+        return assert!(named.to_string().contains("takes no service name"), "{named}");
+    }
     let endpoint = net.server("", |_| drop(hear()));
     let first_read =
         Stream::connect(&endpoint.address).and_then(|mut stream| stream.read(&mut [0]));
@@ -229,7 +250,7 @@ pub mod on_tokio {
     use super::*;
 
     tests! {
-     BOTH: tasks_echo;
+     STREAMS: tasks_echo;
     }
 
     fn tasks_echo(net: &Net) {

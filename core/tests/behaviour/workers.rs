@@ -18,10 +18,9 @@ use crate::harness::*;
 
 tests! {
     ALL: a_quiet_sleeping_worker_uses_under_one_percent_and_wakes,
-        requests_are_spread_in_turn_by_load_or_by_choice,
         a_panic_reaches_the_owner_and_the_peer,
-        a_runtime_drains_and_stops,
         the_descriptor_works_in_the_callers_own_loop;
+    ALL_AND_AUTO: requests_are_spread_in_turn_by_load_or_by_choice, a_runtime_drains_and_stops;
     SHM: workers_sit_on_the_configured_cores,
         mail_timers_and_descriptors_wake_a_sleeping_worker,
         row_17_a_wrong_core_is_an_error_and_a_shared_one_a_warning;

@@ -15,7 +15,7 @@ use crate::{ConfigSource, examples, values};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Export a directory, for Linux to mount over RDMA and for ls, get and put
+    /// Export a directory, for Linux to mount over RDMA or TCP, and for ls, get and put
     #[command(after_help = examples::NINEP_SERVE)]
     Serve(serve::Options),
     /// List a directory of a server
@@ -40,7 +40,7 @@ pub fn run(command: &Command) -> Result<(), Failure> {
 
 #[derive(Args)]
 struct Connection {
-    /// The server: shm://NAME or rdma://HOST:PORT
+    /// The server: shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT
     #[arg(value_name = "ADDR")]
     address: Address,
     /// Use SEND and RECV alone, as a mount does, for an RDMA server without the rkey extension

@@ -1,6 +1,6 @@
 //! `sidelane 9p serve`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::sync::mpsc::sync_channel;
 
@@ -25,19 +25,20 @@ pub struct Options {
     /// The directory to export
     #[arg(value_name = "DIR")]
     directory: PathBuf,
-    /// Where to listen: shm://NAME or rdma://HOST:PORT. It can be repeated
+    /// Where to listen: shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT. It can be repeated
     #[arg(long, value_name = "ADDR", required = true)]
     listen: Vec<Address>,
     /// Refuse every change
     #[arg(long)]
     read_only: bool,
-    /// Take RDMA clients from these networks alone, such as 10.0.0.0/24 [default: from any]
+    /// Take clients from these networks alone, such as 10.0.0.0/24. TCP needs it, and loopback admits
+    /// every local user [default: over RDMA, from any]
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse_network)]
     allow: Vec<IpNet>,
     /// Act as the user whom a client claims to be, root included. It needs root
     #[arg(long)]
     as_user: bool,
-    /// The longest message of a mount, which locks 36 times as much memory
+    /// The longest message of a mount, which over RDMA locks 36 times as much memory
     #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = sidelane::parse_size)]
     msize: usize,
     /// How many clients can be connected at once
@@ -64,6 +65,27 @@ impl Options {
             self.max_fids.iter().fold(options, |options, most| options.max_fids(*most as usize));
         Ok(options.max_clients(self.max_clients as usize))
     }
+
+    /// Who gets in, where that may be a surprise.
+    fn caution(&self) -> Option<&'static str> {
+        let uses = |transport| self.listen.iter().any(|address| address.transport() == transport);
+        let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+        let has_loopback = |network: &IpNet| {
+            network.addr().is_loopback() || loopback.iter().any(|own| network.contains(own))
+        };
+        match (uses(Transport::Rdma), uses(Transport::Tcp), self.allow.is_empty()) {
+            (true, _, true) => {
+                Some("any host that reaches the RDMA port can connect; --allow limits that")
+            }
+            (_, true, _) if self.allow.iter().any(has_loopback) => Some(
+                "every user of this host can connect over TCP; shm:// admits chosen ones alone",
+            ),
+            (false, false, false) => {
+                Some("--allow has no effect over shared memory, which admits users and not hosts")
+            }
+            _ => None,
+        }
+    }
 }
 
 pub fn run(options: &Options) -> Result<(), Failure> {
@@ -83,14 +105,7 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     umask(Mode::empty());
     let stopper = server.stopper();
     crate::in_background(move || signals.forever().for_each(|_| stopper.stop()))?;
-    let has_rdma = options.listen.iter().any(|address| address.transport() == Transport::Rdma);
-    match (has_rdma, options.allow.is_empty()) {
-        (true, true) => log("any host that reaches the RDMA port can connect; --allow limits that"),
-        (false, false) => {
-            log("--allow has no effect over shared memory, which admits users and not hosts")
-        }
-        _ => {}
-    }
+    options.caution().into_iter().for_each(log);
     server
         .addresses()
         .iter()

@@ -16,10 +16,10 @@ const MAX_SIZE: usize = 1 << 30;
 
 #[derive(Args)]
 pub struct Options {
-    /// Be the client of this host, or of shm://NAME
+    /// Be the client of this host, of shm://NAME or of tcp://HOST:PORT
     #[arg(short, value_name = "ADDRESS")]
     server: Option<String>,
-    /// Listen at this address, or at shm://NAME. For a client, the address to connect from
+    /// Listen at this address, at shm://NAME or at tcp://HOST:PORT. For an RDMA client, the address to connect from
     #[arg(short, value_name = "ADDRESS")]
     bind: Option<String>,
     /// How addresses are written. It changes nothing, and InfiniBand GIDs are not supported
@@ -28,7 +28,7 @@ pub struct Options {
     /// The port
     #[arg(short, default_value_t = 7471)]
     port: u16,
-    /// Half of each buffer's size
+    /// Half of each buffer's size. Over TCP the kernel chooses
     #[arg(short = 'B', value_name = "SIZE", default_value = "512KiB", value_parser = parse_size)]
     buffer: usize,
     /// Taken and ignored: as much goes inline as the device allows

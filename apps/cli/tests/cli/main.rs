@@ -5,13 +5,19 @@
 
 mod checkup;
 mod files;
+mod guest;
 mod living;
 mod load;
 mod ninep;
 mod provider;
+mod rdma;
 mod released;
+mod shm;
 mod streams;
+mod tcp;
 mod terminal;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -252,136 +258,6 @@ fn address(directory: &tempfile::TempDir) -> String {
     format!("shm://{}/bench", directory.path().display())
 }
 
-mod shm {
-    use super::*;
-
-    #[test]
-    fn latency_prints_a_histogram_from_two_pinned_processes_and_leaves_nothing() {
-        let directory = tempfile::tempdir().unwrap();
-        let output = command("bench latency --count 5000")
-            .env("SIDELANE_DIR", directory.path())
-            .output()
-            .unwrap();
-        let parts = [
-            "5000 round trips",
-            "client  core",
-            "server  core",
-            "pages",
-            "clock",
-            "p99.9",
-            "%  ####",
-        ];
-        assert!(parts.iter().all(|part| text(&output.stdout).contains(part)), "{output:?}");
-        assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
-    }
-
-    #[test]
-    fn every_operation_verifies_at_every_size() {
-        let directory = tempfile::tempdir().unwrap();
-        let (_server, address) = Running::server(&address(&directory));
-        verify_everything("shm", &address, SIZES, SIZES);
-    }
-
-    #[test]
-    fn every_operation_works_in_every_idle_mode() {
-        for (op, idle) in OPS.iter().flat_map(|op| [(op, "adaptive"), (op, "sleep")]) {
-            expect_clean_run("shm", "latency", op, "32", &format!("--idle {idle}"));
-            expect_clean_run("shm", "rate", op, "4KiB", &format!("--idle {idle}"));
-        }
-    }
-
-    #[test]
-    fn bad_input_gets_one_line_and_status_2() {
-        let config = config_file("[pool]\nhugepage = 'off'");
-        let cases: &[(&str, &[&str])] = &[
-            ("bench latency --rate fast", &["--rate", "such as 500"]),
-            ("bench latency --rate 1e16", &["rate", "choose from"]),
-            ("bench latency --size 1..1MiB+1", &["--size", "at most 256"]),
-            ("bench latency --size 1..20+1 --rate 1..20+1", &["400 runs", "at most 256"]),
-            ("bench latency --size 8,512MiB --duration 1h", &["size", "raise pool.size"]),
-            ("bench latency --op atomic --size 8,16", &["--size", "nothing to sweep"]),
-            ("bench latency --connections 0", &["--connections", "at least 1"]),
-            ("bench latency --idle-connections 4096", &["4097", "raise limits.connections"]),
-            ("bench latency --op read --size 16MiB --connections 999", &["windows", "4GiB"]),
-            ("bench latency --op read --in-flight 33", &["raise connection.operations"]),
-            ("bench rate --in-flight 2", &["in-flight", "nothing answers"]),
-            (
-                "bench latency --connect udp://host:1",
-                &["--connect", "shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT"],
-            ),
-            ("bench serve rdma://host", &["ADDR", "no port"]),
-            ("bench latency --size 4XB", &["--size", "such as 4096"]),
-            ("bench latency --size -1", &["--size", "not a size"]),
-            ("bench latency --size 1GiB", &["size", "raise pool.size"]),
-            ("bench latency --cores 0,1023", &["--cores: core 1023", "choose from"]),
-            ("bench serve shm://x --core 1023", &["--core: core 1023", "choose from"]),
-            ("bench rate --count 0", &["--count", "at least 1"]),
-            ("bench rate --count 5 --duration 1s", &["--count", "--duration"]),
-            ("bench rate --op sned", &["--op", "send"]),
-            ("doctor --timeout 1s", &["--connect"]),
-            ("doctor --config /no/such/file", &["/no/such/file", "check the path"]),
-            (
-                &format!("bench latency --config {}", config.path().display()),
-                &[":2: pool.hugepage", "did you mean pool.hugepages?"],
-            ),
-        ];
-        for (arguments, parts) in cases {
-            expect_failure(&command(arguments).output().unwrap(), 2, parts);
-        }
-    }
-
-    #[test]
-    fn a_missing_server_or_device_gets_one_line_and_status_1() {
-        let directory = tempfile::tempdir().unwrap();
-        let output =
-            command(&format!("bench latency --connect {}", address(&directory))).output().unwrap();
-        expect_failure(&output, 1, &["nobody listens"]);
-        if fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count) == 0 {
-            for arguments in
-                ["bench latency --connect rdma://127.0.0.1:7471", "bench serve rdma://127.0.0.1:0"]
-            {
-                expect_failure(
-                    &command(arguments).output().unwrap(),
-                    1,
-                    &["this machine has no RDMA device"],
-                );
-            }
-        }
-    }
-
-    #[test]
-    fn deaths() {
-        let directory = tempfile::tempdir().unwrap();
-        a_client_reports_its_servers_death(&address(&directory));
-        a_server_outlives_killed_clients(&address(&directory), 40);
-    }
-
-    #[test]
-    fn doctor_fails_only_a_configuration_that_cannot_run() {
-        let examine = |contents| {
-            command("doctor --json --config").arg(config_file(contents).path()).output().unwrap()
-        };
-        let output = examine("[pool]\nsize = '32 M'");
-        let report = json(&output);
-        assert!(
-            output.status.success()
-                && report["config"]["pool"]["size"] == 32 << 20
-                && report["config"]["workers"]["idle"] == "spin"
-        );
-        for (contents, subject) in [
-            ("workers.cores = 1023", "cores"),
-            ("[pool]\nsize = '127G'\nhugepages = 'require'", "hugepages"),
-        ] {
-            let output = examine(contents);
-            let finding = finding(&json(&output), subject, "error");
-            assert!(output.status.code() == Some(1) && finding["remedy"].is_string());
-        }
-        assert!(
-            text(&command("doctor").output().unwrap().stdout).contains("[pool]\nsize = \"64MiB\"")
-        );
-    }
-}
-
 #[track_caller]
 fn finding(report: &Value, subject: &str, severity: &str) -> Value {
     let findings = report["findings"].as_array().unwrap();
@@ -389,151 +265,6 @@ fn finding(report: &Value, subject: &str, severity: &str) -> Value {
         .iter()
         .find(|finding| finding["subject"] == subject && finding["severity"] == severity);
     found.unwrap_or_else(|| panic!("no {severity} about {subject} in {report}")).clone()
-}
-
-mod tcp {
-    use super::*;
-
-    #[test]
-    fn every_operation_verifies_at_every_size() {
-        let (_server, address) = Running::server("tcp://127.0.0.1:0");
-        let sizes = "0 8 9 120 121 129 2KiB 2049 256KiB 262145 16MiB";
-        verify_everything("tcp", &address, sizes, "32 2049 1048577");
-    }
-
-    #[test]
-    fn a_sleeping_server_serves_every_operation_and_shows_in_stat() {
-        let (server, address) = Running::server("tcp://127.0.0.1:0 --idle sleep");
-        let connect = format!("--idle sleep --connect {address}");
-        OPS.iter().for_each(|op| expect_clean_run("tcp", "latency", op, "4KiB", &connect));
-        let client = Running::start(&format!("bench latency {connect} --duration 1h"));
-        let stat = |option| command(&format!("stat {} {option}", server.0.id())).output().unwrap();
-        eventually("traffic shows", || {
-            json(&stat("--json"))["workers"][0]["connections"][0]["messages_sent"].as_u64()
-                > Some(999)
-        });
-        assert!(text(&stat("").stdout).contains("tcp://127.0.0.1:"));
-        drop(server);
-        expect_failure(&client.output(), 1, &["the peer was lost"]);
-    }
-
-    #[test]
-    fn doctor_names_the_kernels_limits() {
-        let report = json(&command("doctor --json").output().unwrap());
-        assert!(finding(&report, "tcp", "ok")["detail"].as_str().unwrap().contains("4s"));
-        // In a network of its own, so that no setting of the host's is changed.
-        let script = "cd /proc/sys/net; echo 16 >core/somaxconn; echo 4096 8192 65536 >ipv4/tcp_wmem; \
-            exec $0 doctor --json";
-        let unshare = ["--map-root-user", "--net", "sh", "-ec", script, &binary()];
-        let report = json(&Command::new("unshare").args(unshare).output().unwrap());
-        for (subject, setting) in [("tcp buffers", "tcp_wmem"), ("tcp backlog", "somaxconn")] {
-            assert!(
-                finding(&report, subject, "warning")["remedy"].as_str().unwrap().contains(setting)
-            );
-        }
-    }
-
-    #[test]
-    fn doctor_tries_every_operation_on_a_connection() {
-        let (_server, address) = Running::server("tcp://127.0.0.1:0 --idle sleep");
-        let doctor = format!("doctor --timeout 90s --json --connect {address}");
-        let output = command(&doctor).output().unwrap();
-        let report = &json(&output)["connect"];
-        assert!(output.status.success(), "{report}");
-        for trial in "send call burst read write notify atomic scatter revocation close".split(' ')
-        {
-            checkup::expect_step(report, trial, "ok", &[]);
-        }
-    }
-
-    #[test]
-    fn files_are_not_served_to_whoever_can_reach_a_port() {
-        let directory = tempfile::tempdir().unwrap();
-        let serve = format!("9p serve {} --listen tcp://127.0.0.1:0", directory.path().display());
-        expect_failure(&Running::start(&serve).output(), 2, &["9P is not carried over tcp"]);
-    }
-}
-
-/// These need `SIDELANE_TEST_IP`, the address of an RDMA device of this host.
-mod rdma {
-    use super::*;
-
-    pub fn address() -> String {
-        format!("rdma://{}:0", std::env::var("SIDELANE_TEST_IP").unwrap())
-    }
-
-    #[test]
-    #[ignore = "needs an RDMA device"]
-    fn every_operation_verifies_at_every_size() {
-        let (_server, address) = Running::server(&address());
-        verify_everything("rdma", &address, SIZES, "32 2049 1048577");
-    }
-
-    #[test]
-    #[ignore = "needs an RDMA device"]
-    fn every_operation_works_asleep() {
-        let (_server, address) = Running::server(&format!("{} --idle sleep", address()));
-        for op in OPS {
-            expect_clean_run(
-                "rdma",
-                "latency",
-                op,
-                "4KiB",
-                &format!("--idle sleep --connect {address}"),
-            );
-        }
-    }
-
-    #[test]
-    #[ignore = "needs an RDMA device"]
-    fn deaths() {
-        a_client_reports_its_servers_death(&address());
-        a_server_outlives_killed_clients(&address(), 4);
-    }
-}
-
-/// These need the guest.
-mod guest {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs the guest"]
-    fn doctor_sees_the_card_and_a_containers_limits() {
-        let report = json(&command("doctor --json").output().unwrap());
-        assert!(finding(&report, "rdma", "ok")["detail"].as_str().unwrap().contains("192.0.2.1"));
-        assert!(
-            finding(&report, "mtu", "warning")["remedy"]
-                .as_str()
-                .unwrap()
-                .contains("ip link set rdma0 mtu")
-        );
-
-        assert!(
-            finding(&report, "connection", "ok")["detail"].as_str().unwrap().contains("192.0.2.1")
-        );
-
-        let config = config_file("pool.hugepages = 'require'\nrdma.source = '192.0.2.1'");
-        let script = "chmod 644 $1; mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs none /dev/infiniband; cd /sys/fs/cgroup; \
-            echo +cpu +hugetlb >cgroup.subtree_control; mkdir doctor; cd doctor; echo 50000 >cpu.max; echo 0 >hugetlb.2MB.max; echo $$ >cgroup.procs; \
-            exec prlimit --memlock=65536 --nofile=256 setpriv --reuid=65534 $0 doctor --json --config $1";
-        let output = Command::new("sh")
-            .args(["-ec", script, &binary()])
-            .arg(config.path())
-            .output()
-            .unwrap();
-        Command::new("umount").args(["/dev/infiniband", "/sys/fs/cgroup"]).output().unwrap();
-        let expected = [
-            ("cpu quota", "warning"),
-            ("hugepages", "error"),
-            ("memlock", "error"),
-            ("device nodes", "error"),
-            ("descriptors", "warning"),
-        ];
-        assert!(expected.iter().all(|(subject, severity)| {
-            finding(&json(&output), subject, severity)["remedy"].is_string()
-        }));
-        assert_eq!(output.status.code(), Some(1));
-    }
 }
 
 fn await_server(address: &str) {

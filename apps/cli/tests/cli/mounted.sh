@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Work on mounts of the server at $host:$port, whose directory is ./export and whose id is $server.
-: "${host:?} ${port:?} ${server:?} ${sidelane:?}"
+# Work on mounts of the server at $transport://$host:$port, whose directory is ./export and whose id is $server.
+: "${transport:?} ${host:?} ${port:?} ${server:?} ${sidelane:?}"
 top=$PWD
 set -E
 trap 'echo "failed: $BASH_COMMAND" >&2' ERR
@@ -8,12 +8,12 @@ trap 'echo "failed: $BASH_COMMAND" >&2' ERR
 # On 6.1, Soft-RoCE lets its resend timer run on after an acknowledgement. If that fires on one core
 # while another is sending, it counts as a timeout, which Linux's 9P client never survives.
 second_core=/sys/devices/system/cpu/cpu1/online
-[[ $(uname -r) == 6.12.* ]] || echo 0 >$second_core
+[[ $transport == tcp || $(uname -r) == 6.12.* ]] || echo 0 >$second_core
 trap 'cd "$top"; umount -lq one two export/{small,hosted} 2>/dev/null || :; echo 1 >$second_core' EXIT
 
 attach() {
   mkdir -p "$1"
-  mount -t 9p -o "trans=rdma,port=$port,$2" "$host" "$1"
+  mount -t 9p -o "trans=$transport,port=$port,$2" "$host" "$1"
 }
 
 # fails MESSAGE COMMAND...

@@ -1,5 +1,6 @@
 //! `sidelane stream`, against itself and against rdma-core's programs.
 
+use std::io::Read;
 use std::process::Command;
 
 use super::{Running, binary, command, eventually, expect_failure, success, text};
@@ -69,6 +70,25 @@ mod shm {
         fails("-s shm://a/b", 2, "no service name");
         fails("-s shm://x -T s", 2, "needs a host");
         fails("-s shm:///nonexistent/socket", 1, "nobody listens");
+    }
+}
+
+mod tcp {
+    use super::*;
+
+    #[test]
+    fn our_stream_verifies_against_plain_sockets_in_both_roles() {
+        // An address of this process's own, where no other test can have the port.
+        let host = std::net::Ipv4Addr::from(127 << 24 | 1 << 23 | std::process::id()).to_string();
+        let address = format!("tcp://{host}:7471");
+        let (ours, plain) = (address.as_str(), &*format!("{host} -T s"));
+        for (server, client) in [(ours, plain), (plain, ours), (ours, ours)] {
+            let test = "-T v -T b -S 1048573 -C 8 -I 2";
+            let mut server = Running::start(&format!("stream -b {server} {test}"));
+            server.0.stderr.as_mut().unwrap().read_exact(&mut [0; "listening".len()]).unwrap();
+            let table = success(command(&format!("stream -s {client} {test}")).output().unwrap());
+            assert!(table.contains("custom") && success(server.output()).contains("custom"));
+        }
     }
 }
 

@@ -1,13 +1,21 @@
 //! The connection: tags, replies, and waiting with a deadline.
 
 use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-use sidelane::{CloseReason, ConnId, ConnectOptions, Endpoint, Event, Hello, Window, raw};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags};
+use sidelane::stream::Stream;
+use sidelane::{
+    CloseReason, ConnId, ConnectOptions, Endpoint, Event, Hello, Transport, Window, raw,
+};
 
 use super::ClientOptions;
 use super::watch::{TICK, Watch};
+use crate::framed::{Framed, reason_of};
+use crate::plain::Plain;
 use crate::server::{extension_settings, without_pool};
 use crate::wire::{Header, MAX_MSIZE, NO_TAG, Reply, Request, extension};
 use crate::{Error, Result};
@@ -19,7 +27,8 @@ const GRACE: Duration = Duration::from_secs(2);
 
 enum Route {
     Extended(Box<Endpoint>, ConnId),
-    Plain(Box<raw::Connection>),
+    /// With an epoll set that watches it.
+    Plain(Plain, OwnedFd),
 }
 
 pub(crate) struct Link {
@@ -33,7 +42,7 @@ pub(crate) struct Link {
     pub(super) watch: Watch,
 }
 
-fn closed(reason: CloseReason) -> Error {
+pub(super) fn closed(reason: CloseReason) -> Error {
     sidelane::Error::Disconnected(reason.into()).into()
 }
 
@@ -64,9 +73,23 @@ impl Route {
         outcome.transpose().map(|_| Self::Extended(endpoint.into(), conn))
     }
 
-    fn plain(address: &str, options: &ClientOptions) -> Result<Self> {
+    fn rdma(address: &str, options: &ClientOptions) -> Result<Self> {
         let buffers = raw::Buffers::new(MOST_OUTSTANDING, MAX_MSIZE as usize)?;
-        Ok(Self::Plain(raw::Connection::connect(address, &[], buffers, &options.config)?.into()))
+        let link = raw::Connection::connect(address, &[], buffers, &options.config)?;
+        Self::plain(Plain::Rdma(link.into()))
+    }
+
+    fn tcp(address: &str, options: &ClientOptions) -> Result<Self> {
+        let stream = Stream::connect_with(address, &options.config).map_err(reason_of);
+        Self::plain(Plain::Tcp(Framed::new(stream.map_err(closed)?, MAX_MSIZE).into()))
+    }
+
+    fn plain(link: Plain) -> Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(Into::into);
+        match epoll.and_then(|epoll| link.watch(&epoll, 0).map(|()| epoll)) {
+            Ok(epoll) => Ok(Self::Plain(link, epoll)),
+            Err(cause) => Err(sidelane::Error::Host(format!("cannot make an epoll set: {cause}")))?,
+        }
     }
 
     /// Sleeps for up to a tick if nothing has happened, and hands on each message.
@@ -83,13 +106,16 @@ impl Route {
                 });
                 outcome
             }
-            Self::Plain(link) => {
+            Self::Plain(link, epoll) => {
+                let was_blocked = !link.is_flushed();
                 if let Some(message) = link.receive().map_err(closed)? {
                     return take(&message);
-                } else if link.prepare_sleep() {
+                }
+                link.flush()?;
+                let has_room_now = was_blocked && link.is_flushed();
+                if !has_room_now && link.prepare_sleep() {
                     let tick = Timespec::try_from(TICK).ok();
-                    let _ =
-                        rustix::event::poll(&mut [PollFd::new(link, PollFlags::IN)], tick.as_ref());
+                    let _ = epoll::wait(epoll, &mut [MaybeUninit::uninit(); 2], tick.as_ref());
                 }
                 Ok(())
             }
@@ -99,9 +125,11 @@ impl Route {
 
 impl Link {
     pub(crate) fn connect(address: &str, options: &ClientOptions) -> Result<Self> {
-        crate::transport_of(address)?;
-        let route =
-            if options.is_plain { Route::plain } else { Route::extended }(address, options)?;
+        let route = match crate::transport_of(address)? {
+            Transport::Tcp => Route::tcp(address, options),
+            _ if options.is_plain => Route::rdma(address, options),
+            _ => Route::extended(address, options),
+        }?;
         let (outstanding, replies, watch) = Default::default();
         Ok(Self {
             route: Some(route),
@@ -114,7 +142,7 @@ impl Link {
     }
 
     pub(super) fn is_plain(&self) -> bool {
-        matches!(self.route, Some(Route::Plain(_)))
+        matches!(self.route, Some(Route::Plain(..)))
     }
 
     pub(crate) fn call(&mut self, request: &Request<'_>) -> Result<Reply> {
@@ -134,7 +162,7 @@ impl Link {
     pub(crate) fn send(&mut self, message: &[u8], tag: u16) -> Result<()> {
         self.submit(|route| match route {
             Route::Extended(endpoint, conn) => endpoint.send(*conn, message),
-            Route::Plain(link) => link.send(message),
+            Route::Plain(link, _) => link.send(message),
         })?;
         self.outstanding.insert(tag, true);
         Ok(())
@@ -145,7 +173,7 @@ impl Link {
             Route::Extended(endpoint, conn) => {
                 endpoint.send_window(*conn, window, &number.to_le_bytes())
             }
-            Route::Plain(_) => Ok(()),
+            Route::Plain(..) => Ok(()),
         })
     }
 

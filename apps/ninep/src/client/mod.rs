@@ -17,9 +17,10 @@ use std::{fmt, io};
 use link::Link;
 use rustix::fs::FileType;
 use rustix::io::Errno;
-use sidelane::{Config, Window};
+use sidelane::{CloseReason, Config, Window};
 pub use watch::{Progress, Summary};
 
+use crate::server::Refusal;
 use crate::wire::{MAX_MSIZE, MIN_MSIZE, NONE, Reply, Request, VERSION, extension};
 use crate::{Error, Result};
 
@@ -68,7 +69,7 @@ impl ClientOptions {
     }
 
     /// Uses SEND and RECV alone, as Linux's client does, for a server without the extension. This
-    /// needs RDMA.
+    /// is for RDMA: over TCP there is no extension, and over shared memory nothing else.
     pub fn plain(self, is_plain: bool) -> Self {
         Self { is_plain, ..self }
     }
@@ -117,6 +118,15 @@ impl Fault {
             Self::Local(cause) => Error::Local { path: local.into(), cause },
             Self::Complete(error) => error,
         }
+    }
+
+    /// Over TCP, the answer to Tversion is how a server turns a client away.
+    fn from_version(reply: Reply) -> Self {
+        let Some(refusal) = Refusal::ALL.into_iter().find(|refusal| refusal.reply() == reply)
+        else {
+            return reply.into();
+        };
+        link::closed(CloseReason::Refused(refusal.to_string())).into()
     }
 
     fn is_missing(&self) -> bool {
@@ -187,7 +197,7 @@ impl Client {
     /// As [`connect`](Self::connect).
     pub fn connect_with(address: impl AsRef<str>, options: &ClientOptions) -> Result<Self> {
         let link = Link::connect(address.as_ref(), options)?;
-        let msize = if options.is_plain { MAX_MSIZE } else { extension::MSIZE };
+        let msize = if link.is_plain() { MAX_MSIZE } else { extension::MSIZE };
         let (umask, windows, fids) = (upload::own_umask(), Vec::new(), Vec::new());
         let mut client = Self { link, msize, umask, windows, last_fid: ROOT, fids };
         client.perform("/".as_ref(), "".as_ref(), Self::attach).map(|()| client)
@@ -195,8 +205,10 @@ impl Client {
 
     fn attach(&mut self) -> Attempt<()> {
         let request = Request::Version { msize: self.msize, version: VERSION };
-        let (msize, version) =
-            ask!(self, request, Reply::Version { msize, version } => (msize, version))?;
+        let (msize, version) = match self.link.call(&request)? {
+            Reply::Version { msize, version } => (msize, version),
+            other => return Err(Fault::from_version(other)),
+        };
         if version != VERSION || !(MIN_MSIZE..=self.msize).contains(&msize) {
             return Err(Error::Protocol("it does not agree to 9P2000.L at a usable msize").into());
         }
@@ -290,7 +302,7 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        // SEND and RECV have no graceful close, so a client that keeps a fid is taken for lost.
+        // Plain 9P has no graceful close, so a client that keeps a fid is taken for lost.
         if self.link.is_plain() {
             self.link.leave(&Request::Clunk { fid: ROOT });
         }

@@ -53,6 +53,8 @@ impl Session {
     fn try_answer(&self, request: Request<'_>) -> Result<Reply> {
         let most = |count: u32| count.min(self.msize - IO_HEADER) as usize;
         match request {
+            // diod's clients take this error to mean that none is needed.
+            Request::Auth { .. } => Err(Errno::NOENT),
             Request::Attach { fid, user, tree, uid, .. } => self.attach(fid, user, tree, uid),
             Request::Walk { fid, new, names } => {
                 self.look(fid, |at| self.walk(at, fid, new, &names))

@@ -1,5 +1,6 @@
 //! The server. One thread polls every connection, and hands all that may block to workers.
 
+mod callers;
 mod extended;
 mod options;
 mod peer;
@@ -16,9 +17,10 @@ use std::task::Waker;
 pub use options::ServerOptions;
 pub(crate) use options::{extension_settings, without_pool};
 use poller::Poller;
+pub(crate) use roster::Refusal;
 use rustix::io::Errno;
 use sidelane::stats::Stats;
-use sidelane::{Address, Endpoint, ListenOptions, Listener, Transport, raw};
+use sidelane::{Address, Endpoint, ListenOptions, Listener, Transport, raw, stream};
 
 use crate::files::Export;
 use crate::wire::extension;
@@ -57,15 +59,19 @@ impl Stopper {
 /// Where clients come in.
 #[derive(Default)]
 struct Doors {
-    /// One for each transport in use.
+    /// One for shared memory and one for RDMA, if they are in use.
     endpoints: Vec<(Transport, Endpoint)>,
     extended: Vec<Listener>,
     plain: Vec<raw::Listener>,
+    tcp: Vec<stream::Listener>,
 }
 
 impl Doors {
     fn open(&mut self, address: &str, options: &ServerOptions) -> sidelane::Result<Address> {
         let transport = crate::transport_of(address)?;
+        if transport == Transport::Tcp {
+            return self.open_tcp(address, options);
+        }
         let known = self.endpoints.iter().position(|(other, _)| *other == transport);
         let at = known.unwrap_or(self.endpoints.len());
         if known.is_none() {
@@ -82,11 +88,27 @@ impl Doors {
         }
         Ok(address)
     }
+
+    fn open_tcp(&mut self, address: &str, options: &ServerOptions) -> sidelane::Result<Address> {
+        if options.allowed.is_empty() {
+            return Err(sidelane::Error::Invalid(format!(
+                "address {address:?}: 9P has no authentication, so over TCP it must be told which \
+                 networks may connect; give --allow, or ServerOptions::allow"
+            )));
+        }
+        let listener = stream::Listener::bind_with(address, &options.config).map_err(|error| {
+            error.downcast().unwrap_or_else(|other| sidelane::Error::Host(other.to_string()))
+        })?;
+        let address = listener.local_addr().clone();
+        self.tcp.push(listener);
+        Ok(address)
+    }
 }
 
 impl Server {
     /// Opens `directory`, and listens at each address. An `rdma://` address with no service name
-    /// takes Linux's mounts as well as [`Client`](crate::Client)s.
+    /// takes Linux's mounts as well as [`Client`](crate::Client)s. So does a `tcp://` address,
+    /// which needs [`ServerOptions::allow`].
     ///
     /// # Errors
     ///
@@ -100,19 +122,18 @@ impl Server {
             .map_err(|cause| Error::Local { path: directory.as_ref().into(), cause })?;
         let mut doors = Doors::default();
         let bound = addresses.iter().map(|address| doors.open(address.as_ref(), options));
-        let addresses = bound.collect::<Result<_, _>>()?;
-        let Some((_, first)) = doors.endpoints.first() else {
+        let addresses = bound.collect::<Result<Vec<_>, _>>()?;
+        if addresses.is_empty() {
             return Err(sidelane::Error::Invalid("a server needs an address".into()).into());
-        };
-        let stopper = Stopper { is_stopping: Arc::default(), waker: first.waker() };
-        let poller = Poller::new(export, doors, options.clone(), stopper.waker.clone()).map_err(
-            |cause| {
-                let is_short = Errno::from_io_error(&cause) == Some(Errno::MFILE);
-                let remedy =
-                    if is_short { "; raise `ulimit -n` (LimitNOFILE= in systemd)" } else { "" };
-                sidelane::Error::Host(format!("cannot start the server: {cause}{remedy}"))
-            },
-        )?;
+        }
+        let poller = Poller::new(export, doors, options.clone()).map_err(|cause| {
+            let is_short = Errno::from_io_error(&cause) == Some(Errno::MFILE);
+            let remedy =
+                if is_short { "; raise `ulimit -n` (LimitNOFILE= in systemd)" } else { "" };
+            sidelane::Error::Host(format!("cannot start the server: {cause}{remedy}"))
+        })?;
+        let stopper =
+            Stopper { is_stopping: Arc::default(), waker: poller.doorbell.clone().into() };
         Ok(Self { poller, addresses, stopper })
     }
 
@@ -126,7 +147,7 @@ impl Server {
         self.stopper.clone()
     }
 
-    /// The counters of the extension's connections, one set for each transport in use. Their
+    /// The counters of the extension's connections, one set for each transport that has it. Their
     /// `operation_bytes` are the file data that moved one-sidedly.
     pub fn stats(&self) -> Vec<Stats> {
         self.poller.endpoints().map(Endpoint::stats).collect()

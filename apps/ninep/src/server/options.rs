@@ -18,7 +18,7 @@ pub struct ServerOptions {
     pub(super) config: Config,
     is_read_only: bool,
     acts_as_user: bool,
-    allowed: Vec<IpNet>,
+    pub(super) allowed: Vec<IpNet>,
     max_fids: Option<usize>,
     pub(super) msize: usize,
     pub(super) max_clients: usize,
@@ -59,14 +59,16 @@ impl ServerOptions {
         Self { acts_as_user, ..self }
     }
 
-    /// Adds a network that RDMA clients may connect from. With none, any may.
+    /// Adds a network that other hosts may connect from. With none, any may over RDMA, and a
+    /// `tcp://` address is an error. An allowed host gets in with all of its users, so allowing
+    /// loopback admits every local user.
     pub fn allow(mut self, network: IpNet) -> Self {
         self.allowed.push(network);
         self
     }
 
-    /// The longest message of a mount, from 4 KiB to the default of 1 MiB. Each mount locks 36 times
-    /// as much memory.
+    /// The longest message of a mount, from 4 KiB to the default of 1 MiB. Each mount over RDMA locks
+    /// 36 times as much memory.
     pub fn msize(self, msize: usize) -> Self {
         Self { msize, ..self }
     }
@@ -89,7 +91,7 @@ impl ServerOptions {
             return Err(Error::Invalid("only root can act as the attaching user".into()));
         }
         // An open fid takes two descriptors, and some must be left for newcomers.
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u32::MAX.into()) as usize;
+        let descriptors = descriptor_limit();
         let max_fids = self.max_fids.unwrap_or(MOST_FIDS.min(descriptors / 3));
         let shared_fids = max_fids.max(descriptors / 5 * 2);
         let Self { is_read_only, acts_as_user, .. } = *self;
@@ -108,6 +110,10 @@ impl ServerOptions {
             _ => without_pool(extension_settings(&self.config)).build(),
         }
     }
+}
+
+pub(super) fn descriptor_limit() -> usize {
+    getrlimit(Resource::Nofile).current.unwrap_or(u32::MAX.into()) as usize
 }
 
 /// What both ends of the extension use.

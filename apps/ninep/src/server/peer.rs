@@ -12,10 +12,13 @@ use sidelane::{CloseReason, Endpoint, Error, Transport, raw};
 use super::extended::{Extended, Outbound};
 use super::workers::Workers;
 use crate::files::{Export, Session};
+use crate::plain::Plain;
 use crate::wire::{Header, MIN_MSIZE, Reply, Request, VERSION};
 
 /// Requests being served or waiting to be answered. Further ones wait their turn.
 const MOST_IN_FLIGHT: usize = 64;
+/// The same for their bytes over TCP, where no limit on locked memory keeps the clients few.
+const MOST_BYTES: usize = 8 << 20;
 
 /// What comes back from a worker.
 pub(super) enum Finished {
@@ -60,7 +63,7 @@ impl Service {
 }
 
 pub(super) enum Link {
-    Plain(Box<raw::Connection>),
+    Plain(Plain),
     Extended(Box<Extended>),
 }
 
@@ -74,6 +77,8 @@ struct Unanswered {
     /// The tags of the flushes that wait for it.
     flushes: Vec<u16>,
     is_late: bool,
+    /// The bytes of the request, and those that it asks for.
+    weight: usize,
 }
 
 pub(super) struct Peer {
@@ -116,6 +121,19 @@ impl Peer {
             || matches!(&self.link, Link::Plain(link) if !link.is_flushed())
     }
 
+    /// Whether its next request must wait for replies to leave.
+    fn is_saturated(&self) -> bool {
+        let bytes = || {
+            let replies = self.outbox.iter().map(|next| match next {
+                Outgoing::Reply(reply) => reply.len(),
+                Outgoing::Data(_) => 0,
+            });
+            self.open.values().map(|open| open.weight).chain(replies).sum::<usize>()
+        };
+        let is_tcp = matches!(self.link, Link::Plain(Plain::Tcp(_)));
+        self.open.len() + self.outbox.len() >= MOST_IN_FLIGHT || (is_tcp && bytes() >= MOST_BYTES)
+    }
+
     /// Queues a reply, and behind it those of the flushes that waited for it.
     pub(super) fn finish(&mut self, tag: u16, reply: Vec<u8>, data: Option<Outbound>) {
         self.outbox.extend(data.map(Outgoing::Data));
@@ -145,8 +163,9 @@ impl Peer {
     ) -> Result<bool, Error> {
         for _ in 0..MOST_IN_FLIGHT {
             self.send(endpoints)?;
+            let is_saturated = self.is_saturated();
             let message = match &mut self.link {
-                _ if self.open.len() + self.outbox.len() >= MOST_IN_FLIGHT => None,
+                _ if is_saturated => None,
                 _ if !self.open.is_empty() && service.workers.is_crowded() => None,
                 Link::Plain(link) => {
                     link.receive().map_err(|why| Error::Disconnected(why.into()))?
@@ -165,6 +184,9 @@ impl Peer {
     }
 
     fn send(&mut self, endpoints: &mut Endpoints) -> Result<(), Error> {
+        if let Link::Plain(link) = &mut self.link {
+            link.flush()?;
+        }
         while let Some(next) = self.outbox.front() {
             let sent = match (&mut self.link, next) {
                 (Link::Plain(link), Outgoing::Reply(reply)) => link.send(reply),
@@ -197,14 +219,17 @@ impl Peer {
         let header = Header::of(&message).filter(|header| header.size <= msize);
         let Header { tag, .. } =
             header.ok_or(violation("a message's size is wrong, or above msize"))?;
-        if self
-            .open
-            .insert(tag, Unanswered { flushes: Vec::new(), is_late: service.is_stopping })
-            .is_some()
-        {
+        let request = Request::decode(&message);
+        let asked = match request {
+            Ok(Request::Read { count, .. } | Request::Readdir { count, .. }) => count.min(msize),
+            _ => 0,
+        };
+        let weight = message.len() + asked as usize;
+        let unanswered = Unanswered { flushes: Vec::new(), is_late: service.is_stopping, weight };
+        if self.open.insert(tag, unanswered).is_some() {
             return Err(violation("a tag is in use already"));
         }
-        let reply = match (Request::decode(&message), self.session.clone(), &mut self.link) {
+        let reply = match (request, self.session.clone(), &mut self.link) {
             (Err(errno), ..) => errno.into(),
             (Ok(Request::Flush { old_tag }), ..) => match self.open.get_mut(&old_tag) {
                 Some(old) if old_tag != tag => {

@@ -1,27 +1,28 @@
 //! The polling thread: whose turn it is, and when to sleep or stop.
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use sidelane::polling::Doorbell;
 use sidelane::{CloseReason, Endpoint, Error, Event, raw};
 
+use super::callers::{Callers, LISTENER};
 use super::peer::{Finished, Link, Peer, Service};
 use super::roster::Roster;
 use super::workers::Workers;
 use super::{Doors, Notify, ServerOptions};
 use crate::files::Export;
+use crate::plain::{Plain, watch_edges};
 
 /// As many as Linux's client has requests outstanding, by default.
 const RECEIVES: usize = 32;
 /// Epoll tokens that are no peer's serial number.
-const ENDPOINT: u64 = 0;
+const WAKE_UP: u64 = 0;
 const DOOR: u64 = u64::MAX;
 /// A mount's request that crosses the disconnect would hang, so a stop waits for this much silence.
 const QUIET: Duration = Duration::from_millis(200);
@@ -32,23 +33,28 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(super) struct Poller {
     doors: Doors,
+    callers: Callers,
     roster: Roster,
     service: Service,
+    /// Rung by the workers, and for a stop.
+    pub(super) doorbell: Arc<Doorbell>,
     epoll: OwnedFd,
 }
 
 impl Poller {
     pub(super) fn new(
         export: Export,
-        doors: Doors,
+        mut doors: Doors,
         options: ServerOptions,
-        waker: Waker,
     ) -> io::Result<Self> {
-        let (export, workers) = (Arc::new(export), Workers::new(waker)?);
+        let (doorbell, epoll) = (Doorbell::new()?, epoll::create(CreateFlags::CLOEXEC)?);
+        watch_edges(&epoll, &doorbell, WAKE_UP)?;
+        let callers = Callers::new(std::mem::take(&mut doors.tcp), &epoll, &options)?;
+        let (export, workers) = (Arc::new(export), Workers::new(doorbell.clone().into())?);
         let service = Service { export, workers, last_serial: 0, is_stopping: false };
         let roster = Roster { options, ..Roster::default() };
-        let poller = Self { doors, roster, service, epoll: epoll::create(CreateFlags::CLOEXEC)? };
-        poller.endpoints().try_for_each(|endpoint| poller.watch(endpoint, ENDPOINT))?;
+        let poller = Self { doors, callers, roster, service, doorbell, epoll };
+        poller.endpoints().try_for_each(|endpoint| poller.watch(endpoint, WAKE_UP))?;
         poller.doors.plain.iter().try_for_each(|door| poller.watch(door, DOOR))?;
         Ok(poller)
     }
@@ -68,6 +74,7 @@ impl Poller {
         self.service.is_stopping = true;
         self.doors.extended.drain(..).for_each(|listener| listener.close());
         self.doors.plain.clear();
+        self.callers.close();
         while self.roster.peers.values().any(Peer::delays_stop) {
             self.turn(None, notify);
         }
@@ -86,10 +93,14 @@ impl Poller {
     /// Sleeps if there is nothing to do, then does what there is. Says whether there was anything.
     fn turn(&mut self, timeout: Option<Duration>, notify: &mut Notify<'_>) -> bool {
         let patience = if self.service.is_stopping { MOST_DELAY } else { PATIENCE };
-        let timeout = timeout.into_iter().chain(self.roster.check_blocked(patience)).min();
+        let timeouts = [timeout, self.roster.check_blocked(patience), self.callers.time_left()];
+        let timeout = timeouts.into_iter().flatten().min();
         let can_sleep = self.roster.due.is_empty()
+            && self.doorbell.prepare_sleep()
             && self.doors.endpoints.iter_mut().all(|(_, endpoint)| endpoint.prepare_sleep());
         self.collect_wakeups(if can_sleep { timeout } else { Some(Duration::ZERO) }, notify);
+        self.doorbell.answer();
+        self.callers.tend(&self.epoll, &mut self.roster, &mut self.service, notify);
         for (lane, (_, endpoint)) in self.doors.endpoints.iter_mut().enumerate() {
             endpoint.poll(|endpoint, event| match event {
                 Event::Request(request) => {
@@ -126,7 +137,8 @@ impl Poller {
         };
         for event in events {
             match event.data.u64() {
-                ENDPOINT => {}
+                WAKE_UP => {}
+                LISTENER => self.callers.on_call(),
                 DOOR => self.admit_mounts(notify),
                 serial => drop(self.roster.due.insert(serial)),
             }
@@ -159,31 +171,21 @@ impl Poller {
             }
             Finished::Accepted(peer, accepted) => {
                 self.roster.arriving -= 1;
-                match accepted.map_err(io::Error::from).and_then(|link| self.add_mount(peer, link))
-                {
-                    Ok(()) => notify(format_args!("accepted a mount from {peer}")),
+                let serial = self.service.next_serial();
+                let link = accepted.map(|link| Plain::Rdma(link.into())).map_err(io::Error::from);
+                match link.and_then(|link| link.watch(&self.epoll, serial).map(|()| link)) {
+                    Ok(link) => self.roster.add_mount(serial, peer, link, notify),
                     Err(error) => notify(format_args!("refused a mount from {peer}: {error}")),
                 }
             }
         }
     }
 
-    fn add_mount(&mut self, from: SocketAddr, link: raw::Connection) -> io::Result<()> {
-        let (serial, msize) = (self.service.next_serial(), self.roster.options.msize as u32);
-        self.watch(&link, serial)?;
-        let peer =
-            Peer::new(serial, format!("the mount from {from}"), Link::Plain(link.into()), msize);
-        self.roster.peers.insert(serial, peer);
-        self.roster.due.insert(serial);
-        Ok(())
-    }
-
     fn close_failed(&mut self, notify: &mut Notify<'_>) {
         for (serial, error) in self.roster.failed.drain(..) {
             let Some(peer) = self.roster.peers.remove(&serial) else { continue };
-            match &peer.link {
-                Link::Plain(link) => drop(epoll::delete(&self.epoll, link)),
-                Link::Extended(link) => drop(self.roster.serials.remove(&link.conn)),
+            if let Link::Extended(link) = &peer.link {
+                self.roster.serials.remove(&link.conn);
             }
             match (&error, &peer.link) {
                 (Error::Disconnected(reason), _) if reason.is_graceful() => {}

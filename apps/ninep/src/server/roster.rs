@@ -1,15 +1,38 @@
 //! The clients: who is let in, and who needs attention.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use rustix::io::Errno;
 use sidelane::{CloseReason, ConnId, Endpoint, Error, Event, Hello, Request};
 
 use super::extended::Extended;
 use super::peer::{Link, Peer, Service};
 use super::{Notify, ServerOptions};
-use crate::wire::extension;
+use crate::plain::Plain;
+use crate::wire::{Reply, extension};
+
+/// Why a client is not let in.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("this address is not in an allowed network")]
+    Host,
+    #[error("the server has as many clients as it allows")]
+    Full,
+}
+
+impl Refusal {
+    pub(crate) const ALL: [Self; 2] = [Self::Host, Self::Full];
+
+    /// What a caller over TCP is told, in answer to its Tversion.
+    pub(crate) fn reply(self) -> Reply {
+        match self {
+            Self::Host => Errno::ACCESS.into(),
+            Self::Full => Errno::USERS.into(),
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Roster {
@@ -26,12 +49,12 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    pub(super) fn refusal(&self, host: Option<IpAddr>) -> Option<&'static str> {
+    pub(super) fn refusal(&self, host: Option<IpAddr>) -> Option<Refusal> {
         if host.is_some_and(|host| !self.options.admits(host)) {
-            return Some("this address is not in an allowed network");
+            return Some(Refusal::Host);
         }
         let is_full = self.peers.len() + self.arriving >= self.options.max_clients;
-        is_full.then_some("the server has as many clients as it allows")
+        is_full.then_some(Refusal::Full)
     }
 
     pub(super) fn on_request(
@@ -48,8 +71,9 @@ impl Roster {
             None => peer.address.to_string(),
         };
         let has_version = peer.data.get(extension::MAGIC.len()).is_some_and(|version| *version > 0);
-        let no_version = (!has_version).then_some("the hello has no version of the extension");
-        if let Some(why) = self.refusal(peer.address.ip()).or(no_version) {
+        let no_version = (!has_version).then(|| "the hello has no version of the extension".into());
+        let refusal = self.refusal(peer.address.ip()).map(|why| why.to_string());
+        if let Some(why) = refusal.or(no_version) {
             notify(format_args!("refused {name}: {why}"));
             let _ = request.reject(1, why.as_bytes());
             return;
@@ -64,6 +88,19 @@ impl Roster {
             }
             Err(error) => notify(format_args!("refused {name}: {error}")),
         }
+    }
+
+    pub(super) fn add_mount(
+        &mut self,
+        serial: u64,
+        from: SocketAddr,
+        link: Plain,
+        notify: &mut Notify<'_>,
+    ) {
+        let (name, link) = (format!("the mount from {from}"), Link::Plain(link));
+        self.peers.insert(serial, Peer::new(serial, name, link, self.options.msize as u32));
+        self.due.insert(serial);
+        notify(format_args!("accepted a mount from {from}"));
     }
 
     pub(super) fn on_event(&mut self, event: Event<'_>, service: &Service) {

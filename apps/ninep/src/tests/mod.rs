@@ -1,9 +1,10 @@
-//! A real server over shared memory, and clients that send what no well-behaved one would.
+//! A real server over shared memory or TCP, and clients that send what no well-behaved one would.
 
 mod boundary;
 mod hostile_server;
 mod operations;
 mod protocol;
+mod tcp;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -35,14 +36,19 @@ impl Served {
     }
 
     fn with(options: ServerOptions) -> Self {
+        Self::at(None, options)
+    }
+
+    /// Over shared memory, unless it is given an address.
+    fn at(address: Option<&str>, options: ServerOptions) -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let at = |path: &str| scratch.path().join(path);
         ["export/a/b", "outside"].iter().for_each(|dir| fs::create_dir_all(at(dir)).unwrap());
         fs::write(at("export/file"), "contents").unwrap();
         fs::write(at("outside/secret"), "secret").unwrap();
-        let address = format!("shm://{}", at("socket").display());
-        let server = Server::bind(at("export"), &[&address], &options).unwrap();
-        let stopper = server.stopper();
+        let socket = format!("shm://{}", at("socket").display());
+        let server = Server::bind(at("export"), &[address.unwrap_or(&socket)], &options).unwrap();
+        let (address, stopper) = (server.addresses()[0].to_string(), server.stopper());
         let thread = Some(std::thread::spawn(|| server.run(|_| {})));
         Self { scratch, address, stopper, thread }
     }

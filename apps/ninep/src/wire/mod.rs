@@ -102,6 +102,7 @@ messages!(Request<'a> {
     74 RenameAt { old_dir: u32, old_name: &'a [u8], dir: u32, name: &'a [u8] },
     76 UnlinkAt { dir: u32, name: &'a [u8], flags: u32 },
     100 Version { msize: u32, version: &'a [u8] },
+    102 Auth { fid: u32, user: &'a [u8], tree: &'a [u8], uid: u32 },
     104 Attach { fid: u32, auth: u32, user: &'a [u8], tree: &'a [u8], uid: u32 },
     108 Flush { old_tag: u16 },
     110 Walk { fid: u32, new: u32, names: Vec<&'a [u8]> },

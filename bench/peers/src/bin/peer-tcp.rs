@@ -1,90 +1,55 @@
-//! One side of a loopback TCP connection, which spins on a socket that never blocks.
+//! One side of a bare TCP connection over loopback.
 
-use std::fs;
-use std::io::{ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::cell::RefCell;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
 
 use anyhow::Result;
 use clap::Parser;
-use sidelane_peers::link::{Receiver, Sender};
-use sidelane_peers::peer::{Options, pin, wait_for};
-
-/// One read takes many small messages.
-const LEAST_READ: usize = 64 << 10;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use sidelane_peers::peer::{Options, pin};
+use sidelane_peers::socket::{self, Tuning};
 
 #[derive(Parser)]
 struct Tcp {
     #[command(flatten)]
     peer: Options,
-    /// Leave Nagle's algorithm on, which lets the kernel pack a stream's messages
+    #[command(flatten)]
+    tuning: Tuning,
+    /// Wait in `poll`, which takes none of the socket's locks, and read only once it is ready
     #[arg(long)]
-    nagle: bool,
+    poll: bool,
 }
 
-struct Writer<'a> {
-    socket: &'a TcpStream,
-    buffer: Vec<u8>,
-}
+/// A socket that is asked whether it is ready before each read, with this timeout.
+struct Polled(TcpStream, Option<Timespec>);
 
-struct Reader<'a> {
-    socket: &'a TcpStream,
-    buffer: Vec<u8>,
-    filled: usize,
-    size: usize,
-}
-
-impl Sender for Writer<'_> {
-    fn try_send(&mut self, size: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        fill(&mut self.buffer[..size]);
-        let mut rest = &self.buffer[..size];
-        while !rest.is_empty() {
-            match self.socket.write(rest) {
-                Ok(written) => rest = &rest[written..],
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(error) => panic!("cannot write: {error}"),
-            }
+impl Read for Polled {
+    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+        match poll(&mut [PollFd::new(&self.0, PollFlags::IN)], self.1.as_ref())? {
+            0 => Err(ErrorKind::WouldBlock.into()),
+            _ => self.0.read(room),
         }
-        true
     }
 }
 
-impl Receiver for Reader<'_> {
-    fn poll(&mut self, each: impl FnMut(&[u8])) -> usize {
-        match self.socket.read(&mut self.buffer[self.filled..]) {
-            Ok(0) => panic!("the other side has gone"),
-            Ok(read) => self.filled += read,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return 0,
-            Err(error) => panic!("cannot read: {error}"),
-        }
-        let whole = self.filled / self.size;
-        if whole > 0 {
-            self.buffer[..self.filled].chunks_exact(self.size).for_each(each);
-            self.buffer.copy_within(whole * self.size..self.filled, 0);
-            self.filled -= whole * self.size;
-        }
-        whole
+impl Write for Polled {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
     }
-}
 
-fn connect(peer: &Options) -> Result<TcpStream> {
-    let (draft, path) = (peer.dir.join("port.part"), peer.dir.join("port"));
-    if peer.server {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        fs::write(&draft, listener.local_addr()?.port().to_string())?;
-        fs::rename(draft, path)?;
-        return Ok(listener.accept()?.0);
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
-    let port = wait_for("the server's port", || Ok(fs::read_to_string(&path).ok()))?;
-    Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, port.parse()?))?)
 }
 
 fn main() -> Result<()> {
-    let Tcp { peer, nagle } = Tcp::parse();
+    let Tcp { peer, tuning, poll } = Tcp::parse();
     pin(peer.core)?;
-    let (socket, size) = (&connect(&peer)?, peer.size);
-    socket.set_nodelay(!nagle)?;
-    socket.set_nonblocking(true)?;
-    let writer = Writer { socket, buffer: vec![1; size] };
-    let reader = Reader { socket, buffer: vec![1; size.max(LEAST_READ)], filled: 0, size };
-    peer.run((writer, reader), "loopback")
+    let stream = socket::connect(&peer, &tuning)?;
+    if !poll {
+        return peer.run(socket::link(&RefCell::new(stream), peer.size), "loopback");
+    }
+    let polled = Polled(stream, (!peer.sleep).then(Timespec::default));
+    peer.run(socket::link(&RefCell::new(polled), peer.size), "loopback")
 }

@@ -47,6 +47,10 @@ enum State {
     Deciding,
     AwaitingAnswer(HelloPacket),
     AwaitingConfirm(Box<Prepared>),
+    /// The endpoint has yet to get the link, so the peer's windows must stay in the socket.
+    Held {
+        is_muted: bool,
+    },
     Open,
     /// It has been reported as failed, and only its hang-up is still of interest.
     Failed,
@@ -58,7 +62,7 @@ pub(super) struct Channel {
     state: State,
     /// The descriptors that came with the peer's accept or confirm.
     files: Vec<OwnedFd>,
-    /// A window that a client has been given before the connection is open.
+    /// A window that the peer has been given before the connection is open.
     exposed: Option<Window>,
     /// Whom to tell of the peer's windows and its hang-up, once it is open.
     link: Option<(Arc<Local>, ConnId)>,
@@ -102,7 +106,12 @@ impl Channel {
     fn read(&mut self) -> Result<Option<Step>, CloseReason> {
         let received = match self.state {
             State::Connected => return Ok(Some(Step::Reached)),
-            State::Failed if self.socket.has_hung_up() => Received::HangUp,
+            State::Failed | State::Held { .. } if self.socket.has_hung_up() => Received::HangUp,
+            State::Held { .. } => {
+                self.state = State::Held { is_muted: true };
+                self.socket.watch_only(EventFlags::RDHUP);
+                Received::Nothing
+            }
             State::Failed => Received::Nothing,
             _ => self.socket.receive()?,
         };
@@ -184,6 +193,7 @@ impl Channel {
         doorbell: &OwnedFd,
         segment: &OwnedFd,
     ) -> Result<(), CloseReason> {
+        offer.local.admit_mapping(&self.credentials)?;
         let pool = offer.local.pool.file();
         let window = offer.window.as_ref().map(Window::file).transpose()?;
         let files = [Some(segment), Some(&pool), Some(doorbell), window.as_deref()];
@@ -259,12 +269,12 @@ impl transport::Channel for Channel {
         Ok(())
     }
 
-    fn refuse(&self, refusal: &Refusal) {
+    fn refuse(&mut self, refusal: &Refusal) {
         self.socket.refuse(refusal);
     }
 
     fn open(&mut self, offer: &Offer, answer: &[u8]) -> Result<Opened, CloseReason> {
-        let opened = match replace(&mut self.state, State::Open) {
+        let opened = match replace(&mut self.state, State::Held { is_muted: false }) {
             State::AwaitingAnswer(ours) => {
                 let theirs = HelloPacket::decode_accept(answer).map_err(CloseReason::Protocol)?;
                 let (prepared, segment) = prepare(offer, &ours, theirs)?;
@@ -278,8 +288,15 @@ impl transport::Channel for Channel {
             }
             _ => unreachable!("only those two states are accepted"),
         };
-        (self.exposed, self.link) = (None, Some((offer.local.clone(), offer.conn)));
+        self.exposed.clone_from(&offer.window);
         Ok(opened)
+    }
+
+    fn on_handed_over(&mut self, offer: &Offer) {
+        if let State::Held { is_muted: true } = replace(&mut self.state, State::Open) {
+            self.socket.watch_only(EventFlags::IN);
+        }
+        (self.exposed, self.link) = (None, Some((offer.local.clone(), offer.conn)));
     }
 
     fn credentials(&self) -> Option<&Credentials> {
@@ -288,7 +305,7 @@ impl transport::Channel for Channel {
 }
 
 impl Drop for Channel {
-    /// With no link, nothing can tell any more whether that client is writing to the window.
+    /// With no link, nothing can tell any more whether that peer is writing to the window.
     fn drop(&mut self) {
         self.exposed.iter().for_each(Window::note_exposure);
     }

@@ -71,7 +71,7 @@ pub(crate) fn segment(bytes: &[u8]) {
                 writer.commit(ours, frame);
             }
             if line[43] == 0 {
-                writer.end_burst();
+                _ = writer.end_burst();
             }
             if lent.has_room() {
                 lent.add(pool.alloc(1).expect("loans are bounded").freeze());

@@ -132,19 +132,26 @@ impl Link {
         }
     }
 
+    /// Prepares for as many bytes again as were just written. The reader polls their first cache line. If a
+    /// store then had to wait for one of the others, the reader could take the first back before its word is in it.
     #[inline(always)]
-    fn frames_of_new_shape(&mut self, word: FrameWord) -> Result<Frames<'_>, Violation> {
-        let ((frame, shape), position) = (word.frame(), word.position);
-        let mut source = &mut self.theirs;
-        if let Some(scratch) = &mut self.scratch {
-            scratch.copy_frame(source, position, frame);
-            source = scratch;
+    fn take_lines_back(&self, written: u64) {
+        let (position, mut line) = (self.writer.position(), LINE as u64);
+        self.ours.prefetch_for_writing(position + LOOK_AHEAD);
+        while line < written && line < LOOK_AHEAD {
+            self.ours.prefetch_for_writing(position + line);
+            line += LINE as u64;
         }
-        if !source.expect(frame) {
+    }
+
+    #[inline(always)]
+    fn take_shape(&mut self, word: FrameWord) -> Result<(), Violation> {
+        let (frame, shape) = word.frame();
+        if !self.theirs.expect(frame) {
             return Err(frame::TOO_LONG);
         }
         (self.kind, self.shape) = (frame.kind, shape);
-        Ok(Frames { reader: source.reader(), kind: frame.kind, shape, position })
+        Ok(())
     }
 
     /// Gives back the loans whose bits are set in word `at` of the ledger.
@@ -218,8 +225,8 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn flush(&mut self) {
-        if self.writer.end_burst() {
-            self.ours.prefetch_for_writing(self.writer.position() + LOOK_AHEAD);
+        if let Some(written) = self.writer.end_burst() {
+            self.take_lines_back(written);
         }
         if self.sleep_watch.flush(&self.theirs) {
             self.details.doorbells.ring();
@@ -267,12 +274,18 @@ impl transport::Link for Link {
     #[inline(always)]
     fn frames(&mut self) -> Result<Option<Frames<'_>>, Violation> {
         let word = self.reader.look(&self.theirs);
-        if word.is_shaped(self.shape) && self.scratch.is_none() {
-            let (reader, kind, shape) = (self.theirs.reader(), self.kind, self.shape);
-            return Ok(Some(Frames { reader, kind, shape, position: word.position }));
+        if !word.is_shaped(self.shape) {
+            if !word.is_frame() {
+                return Ok(None);
+            }
+            unlikely();
+            self.take_shape(word)?;
         }
-        unlikely();
-        word.is_frame().then(|| self.frames_of_new_shape(word)).transpose()
+        let mut reader = self.theirs.reader();
+        if let Some(scratch) = &mut self.scratch {
+            reader = scratch.copy_frame(&self.theirs, word.position, word.frame().0);
+        }
+        Ok(Some(Frames { reader, kind: self.kind, shape: self.shape, position: word.position }))
     }
 
     #[inline(always)]

@@ -22,8 +22,14 @@ const BACKLOG: i32 = 4096;
 /// How often the files are looked at. inotify would tell at once, but a user has only 128 of its
 /// instances, and it misses a renamed ancestor or a mount on top.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
-const OWNER_ONLY: u32 = 0o600;
+pub(super) const OWNER_ONLY: u32 = 0o600;
 const EVERYONE: u32 = 0o666;
+
+/// Lets other users reach a socket if any is allowed. Their credentials decide the rest.
+pub(super) fn mode_for(settings: &Settings) -> u32 {
+    let is_private = settings.allow_users.is_empty() && settings.allow_groups.is_empty();
+    if is_private { OWNER_ONLY } else { EVERYONE }
+}
 
 struct BoundSocket {
     /// Before the socket, which keeps its inode from being used again.
@@ -82,9 +88,9 @@ impl ListeningSocket {
         })
     }
 
-    /// Lets other users reach the socket if any is allowed. Their credentials decide the rest.
+    /// Widens the socket's mode to what these settings need.
     pub(crate) fn open_to_others(&mut self, settings: &Settings) -> Result<()> {
-        if settings.allow_users.is_empty() && settings.allow_groups.is_empty() {
+        if mode_for(settings) == OWNER_ONLY {
             return Ok(());
         }
         self.mode = EVERYONE;

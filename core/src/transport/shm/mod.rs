@@ -7,6 +7,7 @@ mod channel;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod invitation;
 mod layout;
 mod link;
 mod listening;

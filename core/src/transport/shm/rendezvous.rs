@@ -96,8 +96,17 @@ pub(super) fn file_error(action: &str, path: &Path, cause: io::Error) -> Error {
 
 /// Connects to a server whose user is trusted.
 pub(super) fn dial(path: &Path, settings: &Settings) -> Result<Socket, CloseReason> {
+    connect(SocketAddrUnix::new(path), &format!("{path:?}"), settings)
+}
+
+/// As [`dial`], at any address. Errors call it `name`.
+pub(super) fn connect(
+    address: rustix::io::Result<SocketAddrUnix>,
+    name: &str,
+    settings: &Settings,
+) -> Result<Socket, CloseReason> {
     let socket = socket::create().map_err(|cause| Error::os("create a socket", cause))?;
-    match SocketAddrUnix::new(path).and_then(|address| rustix::net::connect(&socket, &address)) {
+    match address.and_then(|address| rustix::net::connect(&socket, &address)) {
         Ok(()) => {}
         Err(Errno::NOENT | Errno::CONNREFUSED | Errno::NOTDIR) => {
             return Err(CloseReason::NoListener);
@@ -105,11 +114,11 @@ pub(super) fn dial(path: &Path, settings: &Settings) -> Result<Socket, CloseReas
         Err(Errno::AGAIN) => return Err(CloseReason::Unavailable("its backlog is full".into())),
         Err(Errno::ACCESS) => {
             return Err(CloseReason::Refused(format!(
-                "this user may not open {path:?}; check its directory's permissions, \
+                "this user may not open {name}; check its directory's permissions, \
                  and the server's shm.allow_users"
             )));
         }
-        Err(cause) => return Err(Error::os(format_args!("connect to {path:?}"), cause).into()),
+        Err(cause) => return Err(Error::os(format_args!("connect to {name}"), cause).into()),
     }
     let server = Credentials::of_peer(socket.as_fd())?;
     // The server gets to read our memory. Root could anyway.

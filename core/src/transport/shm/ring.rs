@@ -118,15 +118,13 @@ impl Writer {
         self.position = next;
     }
 
-    /// Says whether there was one.
+    /// Gives the bytes that were written since the last call, if there were any.
     #[inline(always)]
-    pub(super) fn end_burst(&mut self) -> bool {
-        let was_in_burst = self.flushed != self.position;
-        if was_in_burst {
-            (self.flushed, self.spacing) = (self.position, PADDED);
-            self.checkpoint = self.limit.min(self.position + BURST);
-        }
-        was_in_burst
+    pub(super) fn end_burst(&mut self) -> Option<u64> {
+        (self.flushed != self.position).then(|| {
+            (self.checkpoint, self.spacing) = (self.limit.min(self.position + BURST), PADDED);
+            self.position - std::mem::replace(&mut self.flushed, self.position)
+        })
     }
 
     #[inline(always)]

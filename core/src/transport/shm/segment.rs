@@ -111,15 +111,21 @@ impl Segment {
         RingReader { ring, mask, small_message, cut, mapped: PhantomData }
     }
 
-    /// Copies the content of a frame that the peer has committed, and may be changing, unless it is
-    /// too long. Its word is left out, so a reader of the copy finds no further frame.
+    /// Copies the content of a frame that the peer has committed, and may be changing, and gives a
+    /// reader of the copy. Its word is left out, so that finds no further frame. The peer's segment must
+    /// [expect](Self::expect) the frame.
     #[cold]
     #[inline(never)]
-    pub(super) fn copy_frame(&mut self, theirs: &Self, position: u64, frame: Frame) {
-        if frame.is_within(self.small_message) {
-            let content = theirs.at(position).addr() - theirs.start.addr() + WORD;
-            theirs.mapping.read(content, self.content_mut(position, frame));
-        }
+    pub(super) fn copy_frame(
+        &mut self,
+        theirs: &Self,
+        position: u64,
+        frame: Frame,
+    ) -> RingReader<'_> {
+        assert!(self.expect(frame));
+        let content = theirs.at(position).addr() - theirs.start.addr() + WORD;
+        theirs.mapping.read(content, self.content_mut(position, frame));
+        self.reader()
     }
 
     /// For the peer's segment.

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::rc::Rc;
@@ -10,7 +11,7 @@ use std::sync::{Arc, Weak};
 use sidelane_mempool::{Access, Mapping};
 
 use super::channel::{Channel, map};
-use super::{ListeningSocket, rendezvous};
+use super::{ListeningSocket, invitation, rendezvous};
 use crate::config::Settings;
 use crate::memory::PoolId;
 use crate::transport::{self, Target};
@@ -48,16 +49,28 @@ fn path_of(target: &Target) -> &Path {
 
 impl transport::Setup for Setup {
     fn listen(&mut self, target: &mut Target, token: u64) -> Result<Box<dyn transport::Acceptor>> {
+        if let Target::Invitation(name) = target {
+            return Ok(Box::new(invitation::Acceptor::bind(self, *name, token)?));
+        }
         Ok(Box::new((ListeningSocket::bind(path_of(target), &self.epoll, token)?, self.clone())))
     }
 
     fn dial(
         &mut self,
         target: &Target,
+        _host: Option<&str>,
         settings: &Settings,
         token: u64,
     ) -> Result<Box<dyn transport::Channel>, CloseReason> {
-        Ok(Box::new(Channel::outgoing(self, rendezvous::dial(path_of(target), settings)?, token)?))
+        let socket = match target {
+            Target::Invitation(name) => invitation::dial(*name, settings)?,
+            target => rendezvous::dial(path_of(target), settings)?,
+        };
+        Ok(Box::new(Channel::outgoing(self, socket, token)?))
+    }
+
+    fn invitation(&self, name: u64, _server: SocketAddr) -> Target {
+        Target::Invitation(name)
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use sidelane_mempool::Pool;
 
 use super::input::Landing;
-use super::output::Output;
+use super::output::{Output, Purpose};
 use super::record::{MAX_REQUESTS, PIECE, Place, Record, Request, Verb};
 use crate::base::Standstill;
 use crate::memory::{Direction, Piece, Transfer};
@@ -176,12 +176,13 @@ impl Asking {
                 let verb =
                     if is_read { Verb::Read { len } } else { Verb::Write { len, notice: None } };
                 output.push(Record::Request(Request { place: place(&transfer.key, remote), verb }));
+                let number = self.past_transfers + at;
                 if !is_read {
-                    output.push_window(&transfer.local, None, local..local + len);
+                    let range = local..local + len;
+                    output.push_window(&transfer.local, Purpose::Transfer(number), range);
                 }
-                let owner = Owner::Transfer(self.past_transfers + at);
                 self.unanswered.push_back(Unanswered {
-                    owner,
+                    owner: Owner::Transfer(number),
                     offset: local,
                     len,
                     awaits_data: is_read,
@@ -261,7 +262,7 @@ impl Asking {
         Some((operation.token, result))
     }
 
-    pub(super) fn take_transferred(&mut self) -> Option<(u64, Result<()>)> {
+    pub(super) fn take_transferred(&mut self, output: &mut Output) -> Option<(u64, Result<()>)> {
         let (transfer, progress) = self.transfers.front()?;
         let result = match progress {
             _ if transfer.is_complete() => Ok(()),
@@ -269,6 +270,7 @@ impl Asking {
             _ if self.is_halted => Err(Error::Interrupted),
             _ => return None,
         };
+        output.end_transfer(self.past_transfers);
         self.past_transfers += 1;
         self.transfers.pop_front().map(|(transfer, _)| transfer.end(result))
     }

@@ -7,7 +7,9 @@ use memmap2::{Advice, MmapMut, MmapOptions};
 use super::sys;
 
 /// What an idle buffer keeps of its memory.
-const KEPT: usize = 4 << 10;
+fn kept() -> usize {
+    rustix::param::page_size()
+}
 
 /// It starts over whenever it is empty, so light traffic stays within its first page. A byte's
 /// address and its count from the first byte ever are the same modulo 8, if bytes are taken in eights.
@@ -76,11 +78,15 @@ impl Buffer {
         (self.touched, self.start, self.end) = (self.touched.max(self.end), 0, self.len());
     }
 
+    /// Whether it is empty, and has no memory to free.
+    pub(super) fn is_trimmed(&self) -> bool {
+        self.end == 0 && self.touched <= kept()
+    }
+
     /// Frees the memory that a burst has used, if it is empty.
     pub(super) fn trim(&mut self) {
-        let kept = KEPT.max(rustix::param::page_size());
-        if self.end == 0 && self.touched > kept {
-            sys::release_pages(&mut self.memory, kept..std::mem::take(&mut self.touched));
+        if self.end == 0 && self.touched > kept() {
+            sys::release_pages(&mut self.memory, kept()..std::mem::take(&mut self.touched));
         }
     }
 }

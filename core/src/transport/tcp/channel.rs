@@ -1,9 +1,12 @@
-//! The handshake. Each side reads exactly what it awaits, so all that follows is left to the link.
+//! The handshake. Each side takes exactly what it awaits, so all that follows is left to the link.
+//! For `tls://` it comes after TLS's own, and inside that.
 //!
 //! ```text
 //! client   | hello, 56 bytes |                                                 | 3 |
 //! server                       | 1 accept, 2 refuse | length | hello or refusal |
 //! ```
+//!
+//! Between the hello and the last of those, either side of a meeting can send `| 4 | length | note |`.
 
 use std::io::{self, ErrorKind};
 use std::mem::replace;
@@ -12,25 +15,27 @@ use std::sync::Arc;
 
 use rustix::event::epoll::EventFlags;
 
+use super::greeting::{ACCEPT, Greeting, REFUSE};
 use super::socket::Socket;
-use super::sys::{Sink, Source};
+use super::tls::Cipher;
 use super::{Link, Setup, liveness};
 use crate::base::Watched;
 use crate::memory::CPU_ATOMICS;
 use crate::transport::setup::LEFT_EARLY;
 use crate::transport::{self, AnyLink, Offer, Opened, Step, Terms};
-use crate::wire::hello::{HelloPacket, MAGIC};
+use crate::wire::hello::{HelloPacket, MAGIC, Purpose};
 use crate::wire::refusal::Refusal;
-use crate::{CloseReason, Error};
+use crate::{Certificate, CloseReason, Error};
 
-const ACCEPT: u8 = 1;
-const REFUSE: u8 = 2;
 const CONFIRM: u8 = 3;
+const NOTE: u8 = 4;
 
 const FOREIGN: CloseReason = CloseReason::Protocol("the server is not Sidelane's; check the port");
 
 enum State {
     Connecting,
+    /// A client is in TLS's handshake. A server's is the acceptor's.
+    Securing,
     /// The acceptor has read this hello.
     Greeted(Vec<u8>),
     Deciding,
@@ -43,41 +48,22 @@ enum State {
 
 pub(super) struct Channel {
     socket: Watched<Socket>,
+    greeting: Greeting,
+    /// The socket is watched for room too, which it always has, so that the next step is asked for.
+    is_prompted: bool,
     peer: SocketAddr,
+    certificate: Option<Arc<Certificate>>,
     state: State,
     /// What has come of the server's answer.
     answer: Vec<u8>,
     setup: Setup,
 }
 
-/// Reads on until `bytes` are `len` long, and says whether they are.
-pub(super) fn read_up_to(socket: &Socket, bytes: &mut Vec<u8>, len: usize) -> io::Result<bool> {
-    let mut more = vec![0; len.saturating_sub(bytes.len())];
-    if !more.is_empty() {
-        let read = socket.receive(&mut [Sink::bytes(&mut more)])?;
-        bytes.extend(&more[..read]);
-    }
-    Ok(bytes.len() >= len)
+fn claim_atomics(offer: &Offer) -> Result<(), Error> {
+    offer.window.as_ref().map_or(Ok(()), |window| window.claim_atomics(CPU_ATOMICS))
 }
 
-/// A new socket has room for the whole handshake.
-fn write(socket: &Socket, bytes: &[u8]) -> Result<(), CloseReason> {
-    match socket.send(&[Source::bytes(bytes)]) {
-        Ok(written) if written == bytes.len() => Ok(()),
-        Ok(_) => Err(Error::os("send the handshake", ErrorKind::OutOfMemory).into()),
-        Err(_) => Err(LEFT_EARLY),
-    }
-}
-
-fn answer(socket: &Socket, kind: u8, bytes: &[u8]) -> Result<(), CloseReason> {
-    write(socket, &[&[kind, bytes.len() as u8], bytes].concat())
-}
-
-pub(super) fn refuse(socket: &Socket, refusal: &Refusal) {
-    let _ = answer(socket, REFUSE, &refusal.encode());
-}
-
-fn connect_failure(peer: SocketAddr, cause: io::Error) -> CloseReason {
+pub(super) fn connect_failure(peer: SocketAddr, cause: io::Error) -> CloseReason {
     use ErrorKind::*;
     let unreachable =
         |remedy| CloseReason::Unreachable(format!("cannot reach {peer}: {cause}; {remedy}"));
@@ -94,7 +80,7 @@ fn connect_failure(peer: SocketAddr, cause: io::Error) -> CloseReason {
 impl Channel {
     pub(super) fn outgoing(
         setup: &Setup,
-        peer: SocketAddr,
+        (peer, cipher): (SocketAddr, Option<Cipher>),
         token: u64,
     ) -> Result<Self, CloseReason> {
         let socket = Socket::new(peer).map_err(|cause| match cause.raw_os_error() {
@@ -105,32 +91,58 @@ impl Channel {
             Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
                 Err(connect_failure(peer, cause))
             }
-            _ => Ok(Self::new(setup, (Arc::new(socket), peer), token, State::Connecting)?),
+            _ => Ok(Self::new(
+                setup,
+                (Greeting::new(socket, cipher), peer),
+                token,
+                State::Connecting,
+            )?),
         }
     }
 
     pub(super) fn incoming(
         setup: &Setup,
-        (socket, peer): (Socket, SocketAddr),
+        caller: (Greeting, SocketAddr),
         hello: Vec<u8>,
         token: u64,
-    ) -> Result<Self, Error> {
-        let socket = Arc::new(socket);
-        Self::new(setup, (socket.clone(), peer), token, State::Greeted(hello))
-            .inspect_err(|error| refuse(&socket, &Refusal::Unavailable(error.to_string())))
+    ) -> Result<Self, CloseReason> {
+        let mut channel = Self::new(setup, caller, token, State::Greeted(hello))?;
+        channel.identify_peer().inspect_err(|reason| {
+            channel.greeting.refuse(&Refusal::Refused(reason.to_string()));
+        })?;
+        Ok(channel)
     }
 
     fn new(
         setup: &Setup,
-        (socket, peer): (Arc<Socket>, SocketAddr),
+        (mut greeting, peer): (Greeting, SocketAddr),
         token: u64,
         state: State,
     ) -> Result<Self, Error> {
-        socket.tune_for_latency().map_err(|cause| Error::os("set up a socket", cause))?;
-        let events = if let State::Connecting = state { EventFlags::OUT } else { EventFlags::IN };
-        let socket = Watched::new(&setup.epoll, socket, token, events)
-            .map_err(|cause| Error::os("watch a socket", cause))?;
-        Ok(Self { socket, peer, state, answer: Vec::new(), setup: setup.clone() })
+        let is_client = matches!(state, State::Connecting);
+        let events = if is_client { EventFlags::OUT } else { EventFlags::IN };
+        let socket = greeting.socket.clone();
+        let watch = || {
+            socket.tune_for_latency().map_err(|cause| Error::os("set up a socket", cause))?;
+            Watched::new(&setup.epoll, socket, token, events)
+                .map_err(|cause| Error::os("watch a socket", cause))
+        };
+        let socket = watch().inspect_err(|error| {
+            if !is_client {
+                greeting.refuse(&Refusal::Unavailable(error.to_string()));
+            }
+        })?;
+        let (is_prompted, certificate, answer) = Default::default();
+        Ok(Self {
+            socket,
+            greeting,
+            is_prompted,
+            peer,
+            certificate,
+            state,
+            answer,
+            setup: setup.clone(),
+        })
     }
 
     fn check_connected(&mut self) -> Result<Option<Step>, CloseReason> {
@@ -143,23 +155,48 @@ impl Channel {
             return Err(CloseReason::NoListener);
         }
         self.socket.watch_only(EventFlags::IN);
-        Ok(Some(Step::Reached))
+        self.state = State::Securing;
+        self.secure()
+    }
+
+    fn secure(&mut self) -> Result<Option<Step>, CloseReason> {
+        self.greeting.advance_tls()?;
+        if self.greeting.is_securing() {
+            return Ok(None);
+        }
+        self.identify_peer().map(|()| Some(Step::Reached))
+    }
+
+    fn identify_peer(&mut self) -> Result<(), CloseReason> {
+        self.certificate =
+            self.greeting.cipher.as_ref().map_or(Ok(None), Cipher::peer_certificate)?;
+        Ok(())
+    }
+
+    /// The socket does not report what has been decrypted already.
+    fn prompt_while_unread(&mut self) {
+        let has_unread = !self.greeting.unread.is_empty();
+        if replace(&mut self.is_prompted, has_unread) != has_unread {
+            let room = if has_unread { EventFlags::OUT } else { EventFlags::empty() };
+            self.socket.watch_only(EventFlags::IN | room);
+        }
     }
 
     fn has_read(&mut self, len: usize) -> Result<bool, CloseReason> {
-        read_up_to(&self.socket, &mut self.answer, len).map_err(|_| LEFT_EARLY)
+        self.greeting.read_up_to(&mut self.answer, len)
     }
 
     fn read_answer(&mut self) -> Result<Option<Step>, CloseReason> {
         if !self.has_read(2 + MAGIC.len())? {
             return Ok(None);
-        } else if !matches!(self.answer[0], ACCEPT | REFUSE)
+        } else if !matches!(self.answer[0], ACCEPT | REFUSE | NOTE)
             || !self.answer[2..].starts_with(&MAGIC)
         {
             return Err(FOREIGN);
         }
         Ok(self.has_read(2 + usize::from(self.answer[1]))?.then(|| match self.answer[0] {
             ACCEPT => Step::Accepted(self.answer[2..].to_vec()),
+            NOTE => Step::Note(std::mem::take(&mut self.answer).split_off(2)),
             _ => Step::Refused(Refusal::decode(&self.answer[2..])),
         }))
     }
@@ -172,7 +209,10 @@ impl Channel {
         theirs: Option<&HelloPacket>,
     ) -> Result<HelloPacket, Error> {
         let settings = &offer.local.settings;
-        offer.window.as_ref().map_or(Ok(()), |window| window.claim_atomics(CPU_ATOMICS))?;
+        // A meeting's window may yet go to a card.
+        if offer.purpose == Purpose::Connect {
+            claim_atomics(offer)?;
+        }
         self.setup.set_of(&offer.local)?;
         liveness::keep_alive(&self.socket, settings.tcp_timeout)
             .map_err(|cause| Error::os("turn on a socket's keep-alive", cause))?;
@@ -183,24 +223,38 @@ impl Channel {
         })
     }
 
-    fn join(&self, offer: &Offer, [ours, theirs]: [HelloPacket; 2]) -> Result<Opened, CloseReason> {
+    /// Makes the link. A client confirms, before the link takes the cipher.
+    fn join(
+        &mut self,
+        offer: &Offer,
+        [ours, theirs]: [HelloPacket; 2],
+        is_client: bool,
+    ) -> Result<Opened, CloseReason> {
         let (terms, ring) = (Terms::between(&ours, &theirs), 1 << ours.depth.min(theirs.depth));
         if ring < (4 * terms.small_message).max(4096) {
             return Err(CloseReason::Protocol("the peer's ring is too short"));
+        }
+        if self.greeting.cipher.is_some() {
+            offer.local.admit_tls()?;
         }
         let set = self.setup.set_of(&offer.local)?;
         let mut link = Link::new((self.socket.share(), set), offer, ring, terms)?;
         if theirs.window.is_some() {
             link.expect_operations();
         }
+        if is_client {
+            self.greeting.write(&[CONFIRM])?;
+        }
+        if let Some((cipher, early)) = self.greeting.end() {
+            link.encrypt_with(cipher, early);
+        }
         Ok(Opened { link: AnyLink::Tcp(Box::new(link)), terms, theirs })
     }
-}
 
-impl transport::Channel for Channel {
-    fn advance(&mut self) -> Result<Option<Step>, CloseReason> {
+    fn take_step(&mut self) -> Result<Option<Step>, CloseReason> {
         match &mut self.state {
             State::Connecting => self.check_connected(),
+            State::Securing => self.secure(),
             State::Greeted(hello) => {
                 let hello = std::mem::take(hello);
                 self.state = State::Deciding;
@@ -210,6 +264,7 @@ impl transport::Channel for Channel {
             State::Open => Ok(None),
             State::Deciding | State::AwaitingConfirm(_) => match (self.has_read(1)?, &self.state) {
                 (false, _) => Ok(None),
+                (true, _) if self.answer[0] == NOTE => self.read_answer(),
                 (true, State::AwaitingConfirm(_)) if self.answer == [CONFIRM] => {
                     Ok(Some(Step::Accepted(Vec::new())))
                 }
@@ -217,40 +272,65 @@ impl transport::Channel for Channel {
             },
         }
     }
+}
+
+impl transport::Channel for Channel {
+    fn advance(&mut self) -> Result<Option<Step>, CloseReason> {
+        self.take_step().inspect(|_| self.prompt_while_unread())
+    }
 
     fn request(&mut self, offer: &Offer, service: [u8; 6]) -> Result<(), CloseReason> {
         let ours = self.prepare(offer, service, None)?;
         let hello = ours.encode();
         self.state = State::AwaitingAnswer(ours);
         // If the server has already hung up, its reason is waiting to be read.
-        write(&self.socket, &hello).or_else(|why| if why == LEFT_EARLY { Ok(()) } else { Err(why) })
+        self.greeting.write(&hello).or_else(|why| if why == LEFT_EARLY { Ok(()) } else { Err(why) })
     }
 
     fn accept(&mut self, offer: &Offer, theirs: HelloPacket) -> Result<(), CloseReason> {
+        if self.greeting.cipher.is_some() {
+            offer.local.check_tls()?;
+        }
         let ours = self.prepare(offer, theirs.service, Some(&theirs))?;
-        answer(&self.socket, ACCEPT, &ours.encode())?;
+        self.greeting.answer(ACCEPT, &ours.encode())?;
         self.state = State::AwaitingConfirm(Box::new([ours, theirs]));
         Ok(())
     }
 
-    fn refuse(&self, refusal: &Refusal) {
-        refuse(&self.socket, refusal);
+    fn refuse(&mut self, refusal: &Refusal) {
+        self.greeting.refuse(refusal);
     }
 
     fn open(&mut self, offer: &Offer, answer: &[u8]) -> Result<Opened, CloseReason> {
         self.socket.unwatch();
         match replace(&mut self.state, State::Open) {
-            State::AwaitingConfirm(hellos) => self.join(offer, *hellos),
+            State::AwaitingConfirm(hellos) => self.join(offer, *hellos, false),
             State::AwaitingAnswer(ours) => {
                 let theirs = HelloPacket::decode_accept(answer).map_err(CloseReason::Protocol)?;
-                let opened = self.join(offer, [ours, theirs])?;
-                write(&self.socket, &[CONFIRM]).map(|()| opened)
+                claim_atomics(offer)?;
+                self.join(offer, [ours, theirs], true)
             }
             _ => unreachable!("only those two states are accepted"),
         }
     }
 
+    fn send_note(&mut self, note: &[u8]) -> Result<(), CloseReason> {
+        self.greeting.answer(NOTE, note)
+    }
+
+    fn local_address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()?.as_socket().ok_or(ErrorKind::InvalidData.into())
+    }
+
     fn peer_address(&self) -> Option<SocketAddr> {
         Some(self.peer)
+    }
+
+    fn certificate(&self) -> Option<Arc<Certificate>> {
+        self.certificate.clone()
+    }
+
+    fn shared_secret(&self, label: &[u8]) -> Option<[u8; 32]> {
+        self.greeting.cipher.as_ref()?.export_secret(label)
     }
 }

@@ -136,8 +136,13 @@ impl Exchange {
     /// Whether [`fill`](Self::fill) may have something to add.
     #[inline(always)]
     pub(super) fn has_output(&self) -> bool {
-        self.outbox.queued() != self.outbox.committed()
-            || self.owes_credit()
+        self.outbox.queued() != self.outbox.committed() || self.has_other_output()
+    }
+
+    /// The same, but for frames.
+    #[inline(always)]
+    pub(super) fn has_other_output(&self) -> bool {
+        self.owes_credit()
             || self.lending.has_output()
             || self.serving.has_output()
             || self.asking.has_output()

@@ -41,7 +41,7 @@ struct Subject<'a> {
     theirs: UnixStream,
     /// All that it has written.
     written: Vec<u8>,
-    /// Slot 0 has the first, which allows everything, and slot 1 the second.
+    /// The first allows everything. Slot 1 has the second, and slot 0 either.
     windows: [Window; 2],
 }
 
@@ -116,7 +116,8 @@ impl Subject<'_> {
                 serving.withdraw(0);
                 self.output.withdraw(0);
             }
-            _ => serving.grant(0, len as u32 % 4, &self.windows[0]),
+            // A generation always names the same window.
+            _ => serving.grant(0, len as u32 % 4, &self.windows[len % 4 / 2]),
         }
     }
 
@@ -143,7 +144,8 @@ impl Subject<'_> {
                 let Exchange { outbox, lending, asking, .. } = &mut self.exchange;
                 while lending.take_return(outbox.taken()).is_some() {}
                 let pool = &mut self.tab.account.pool;
-                while asking.take_done(pool).is_some() || asking.take_transferred().is_some() {}
+                while asking.take_done(pool).is_some() {}
+                while asking.take_transferred(&mut self.output).is_some() {}
             }
         }
         Some(())

@@ -108,6 +108,10 @@ impl Inbox {
         self.buffer.len()
     }
 
+    pub(super) fn is_trimmed(&self) -> bool {
+        self.buffer.is_trimmed()
+    }
+
     pub(super) fn trim(&mut self) {
         self.buffer.trim();
     }

@@ -86,6 +86,22 @@ impl Input {
         Ok(outcome.map(|()| Read { len, is_full: len == left + ahead }))
     }
 
+    /// Acts on bytes that have arrived elsewhere, as decrypted ones do.
+    pub(super) fn take(
+        &mut self,
+        (exchange, tab): (&mut Exchange, &mut Tab<'_>),
+        mut bytes: &[u8],
+    ) -> Result<(), Violation> {
+        while self.rest_len > 0 && !bytes.is_empty() {
+            let (mut joined, more);
+            (more, bytes) = bytes.split_at(bytes.len().min(self.rest.len() - self.rest_len));
+            joined = self.rest;
+            joined[self.rest_len..][..more.len()].copy_from_slice(more);
+            self.feed((exchange, tab), &joined[..self.rest_len + more.len()])?;
+        }
+        if bytes.is_empty() { Ok(()) } else { self.feed((exchange, tab), bytes) }
+    }
+
     /// So many more bytes of the current payload are in their place.
     #[inline]
     fn advance(&mut self, exchange: &mut Exchange, len: usize) -> Result<(), Violation> {

@@ -10,6 +10,12 @@ use super::record::{MAX_LOANS, PIECE, Record};
 use crate::SharedBuf;
 use crate::wire::Violation;
 
+/// Once so many bytes have come back without a moment in which none was on loan, it is a stream.
+const STREAM: usize = 16 << 20;
+/// A stream is refused while so many bytes wait for the socket. More would only leave the cache
+/// before their turn: going round 16 MiB cost 15%. A burst may take its whole allowance.
+const STREAM_AHEAD: usize = 1 << 20;
+
 pub(super) struct Lending {
     /// Each with the position at which its frame ends.
     loans: VecDeque<(u64, SharedBuf)>,
@@ -19,17 +25,26 @@ pub(super) struct Lending {
     next: (u64, usize),
     limit: u64,
     bytes: usize,
+    /// The bytes that have come back since none was on loan.
+    returned: usize,
 }
 
 impl Lending {
     pub(super) fn new() -> Self {
         let (loans, limit) = (VecDeque::with_capacity(MAX_LOANS), MAX_LOANS as u64);
-        Self { loans, first: 0, next: (0, 0), limit, bytes: 0 }
+        Self { loans, first: 0, next: (0, 0), limit, bytes: 0, returned: 0 }
     }
 
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.loans.len() < MAX_LOANS
+        self.loans.len() < MAX_LOANS && (self.returned < STREAM || self.waiting() < STREAM_AHEAD)
+    }
+
+    /// The bytes of bodies that have yet to go to the output.
+    fn waiting(&self) -> usize {
+        let (loan, offset) = self.next;
+        let bodies = self.buffers().skip((loan - self.first) as usize);
+        bodies.map(|buf| buf.len()).sum::<usize>() - offset
     }
 
     #[inline]
@@ -56,6 +71,7 @@ impl Lending {
     pub(super) fn take_return(&mut self, taken: u64) -> Option<SharedBuf> {
         let (_, buf) = self.has_returns(taken).then(|| self.loans.pop_front())??;
         (self.first, self.bytes) = (self.first + 1, self.bytes - buf.len());
+        self.returned = if self.bytes == 0 { 0 } else { STREAM.min(self.returned + buf.len()) };
         // The peer may have left it unread.
         self.next = self.next.max((self.first, 0));
         Some(buf)

@@ -71,17 +71,24 @@ pub(super) struct Liveness {
     pub(super) has_written: bool,
     /// Known while bytes are queued.
     heard: Option<Heard>,
-    last_tick: u64,
 }
 
 impl Liveness {
+    /// Whether bytes may be queued.
+    pub(super) fn is_watching(&self) -> bool {
+        self.has_written || self.heard.is_some()
+    }
+
     /// How long the peer's host has been silent, if bytes are queued for it. An idle connection's
     /// `vitals` are not asked for.
-    pub(super) fn silence(&mut self, now: u64, vitals: impl FnOnce() -> Vitals) -> Option<u64> {
-        let was_away = now.saturating_sub(self.last_tick) > millis(PROBE_EVERY);
-        self.last_tick = now;
-        let is_watched = std::mem::take(&mut self.has_written) || self.heard.is_some();
-        let vitals = is_watched.then(vitals).filter(|vitals| vitals.has_queued);
+    pub(super) fn silence(
+        &mut self,
+        (now, last_tick): (u64, u64),
+        vitals: impl FnOnce() -> Vitals,
+    ) -> Option<u64> {
+        let was_away = now.saturating_sub(last_tick) > millis(PROBE_EVERY);
+        let vitals = self.is_watching().then(vitals).filter(|vitals| vitals.has_queued);
+        self.has_written = false;
         self.heard = vitals.map(|Vitals { segments, since_ack, .. }| {
             let just_now = Heard { segments, at: now, is_excused: false };
             match self.heard {
@@ -110,20 +117,20 @@ mod tests {
 
     #[test]
     fn silence_counts_from_before_the_write_and_ends_with_any_segment() {
-        let mut liveness = Liveness { last_tick: 9900, ..Liveness::default() };
-        assert_eq!(liveness.silence(10_000, || panic!("it is idle")), None);
+        let mut liveness = Liveness::default();
+        assert_eq!(liveness.silence((10_000, 9900), || panic!("it is idle")), None);
         liveness.has_written = true;
-        assert_eq!(liveness.silence(10_100, queued(7, 3000)), Some(3000));
-        assert_eq!(liveness.silence(10_200, queued(7, 3100)), Some(3100));
-        assert_eq!(liveness.silence(10_300, queued(8, 3200)), Some(0));
-        assert_eq!(liveness.silence(10_400, queued(8, 3300)), Some(100));
+        assert_eq!(liveness.silence((10_100, 10_000), queued(7, 3000)), Some(3000));
+        assert_eq!(liveness.silence((10_200, 10_100), queued(7, 3100)), Some(3100));
+        assert_eq!(liveness.silence((10_300, 10_200), queued(8, 3200)), Some(0));
+        assert_eq!(liveness.silence((10_400, 10_300), queued(8, 3300)), Some(100));
     }
 
     #[test]
     fn time_in_which_nobody_polled_is_excused_once() {
         let mut liveness = Liveness { has_written: true, ..Liveness::default() };
-        assert_eq!(liveness.silence(100, queued(7, 0)), Some(0));
-        assert_eq!(liveness.silence(60_000, queued(7, 59_900)), Some(0));
-        assert_eq!(liveness.silence(70_000, queued(7, 69_900)), Some(10_000));
+        assert_eq!(liveness.silence((100, 0), queued(7, 0)), Some(0));
+        assert_eq!(liveness.silence((60_000, 100), queued(7, 59_900)), Some(0));
+        assert_eq!(liveness.silence((70_000, 60_000), queued(7, 69_900)), Some(10_000));
     }
 }

@@ -10,17 +10,19 @@
 //! | One-sided work | `asking` | `serving` |
 //! | All of those, as bytes | `output` | `input` |
 //!
-//! `exchange` joins them, and knows no socket. It meets one in `link`, through two calls of `socket`,
-//! which is where a cipher would go.
+//! `exchange` joins them, and knows no socket. It meets one in `link`, which for `tls://` puts a
+//! cipher between them.
 
 mod acceptor;
 mod asking;
 mod buffer;
+mod caller;
 mod channel;
 mod exchange;
 mod fetching;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod greeting;
 mod inbox;
 mod input;
 mod lending;
@@ -33,7 +35,10 @@ mod record;
 mod serving;
 mod setup;
 mod socket;
+pub(crate) mod stream;
 mod sys;
+#[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
+pub(crate) mod tls;
 
 pub(crate) use acceptor::BACKLOG;
 pub(crate) use link::Link;

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use sidelane_mempool::Mapping;
 use smallvec::SmallVec;
 
 use super::buffer::Buffer;
@@ -24,19 +25,43 @@ const SPARE_BYTES: usize = 2 * HEADER + COPIED;
 
 static ZEROS: [u8; 16 << 10] = [0; _];
 
+/// Why a window's bytes are sent.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// The peer reads the window that this slot grants.
+    Slot(u8),
+    /// The transfer with this number writes from it.
+    Transfer(usize),
+}
+
 enum Place {
     /// The next of the output's own bytes.
     Own,
     /// The front of the outbox.
     Frames,
     Pool(SharedBuf),
-    /// With the slot under which it is granted, if the peer is reading it.
-    Window(Window, Option<u8>),
+    Window(Window, Purpose),
     Zeros,
 }
 
 /// What has yet to be written of some bytes.
 struct Part(Place, Range<usize>);
+
+/// Where some of the next bytes lie.
+pub(super) enum Piece<'a> {
+    Bytes(&'a [u8]),
+    Mapped(&'a Mapping, Range<usize>),
+}
+
+impl Piece<'_> {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Mapped(_, range) => range.len(),
+        }
+    }
+}
 
 pub(super) struct Output {
     parts: VecDeque<Part>,
@@ -111,10 +136,10 @@ impl Output {
         }
     }
 
-    /// If there is a `slot`, an answer must be pushed next.
-    pub(super) fn push_window(&mut self, window: &Window, slot: Option<u8>, range: Range<usize>) {
+    /// For a slot, an answer must be pushed next.
+    pub(super) fn push_window(&mut self, window: &Window, purpose: Purpose, range: Range<usize>) {
         if range.len() > COPIED {
-            return self.push_part(Place::Window(window.clone(), slot), range);
+            return self.push_part(Place::Window(window.clone(), purpose), range);
         }
         let copy = &mut [0; COPIED][..range.len()];
         window.mapping().read(range.start, copy);
@@ -124,12 +149,41 @@ impl Output {
     /// Lets go of a revoked window. Its records are made up with zeros, and answered as revoked.
     pub(super) fn withdraw(&mut self, slot: u8) {
         for at in 0..self.parts.len() {
-            if matches!(self.parts[at].0, Place::Window(_, granted) if granted == Some(slot)) {
+            if matches!(self.parts[at].0, Place::Window(_, purpose) if purpose == Purpose::Slot(slot))
+            {
                 self.parts[at].0 = Place::Zeros;
                 let answer = self.parts[at + 1].1.start;
                 self.own[answer..answer + HEADER].copy_from_slice(&Record::Answer(None).encode());
             }
         }
+    }
+
+    /// Lets go of the window of a transfer that has ended. Only a peer that answers before it has the
+    /// bytes leaves any here, and it must not get what the window holds next.
+    pub(super) fn end_transfer(&mut self, number: usize) {
+        for Part(place, _) in &mut self.parts {
+            if matches!(*place, Place::Window(_, purpose) if purpose == Purpose::Transfer(number)) {
+                *place = Place::Zeros;
+            }
+        }
+    }
+
+    /// The next bytes, as far as the first run of zeros that has to be cut.
+    #[inline(always)]
+    pub(super) fn pieces<'a>(&'a self, frames: &'a Buffer) -> impl Iterator<Item = Piece<'a>> {
+        let mut is_cut = false;
+        self.parts.iter().map_while(move |Part(place, range)| {
+            (!is_cut).then(|| match place {
+                Place::Own => Piece::Bytes(&self.own[range.clone()]),
+                Place::Frames => Piece::Bytes(&frames.bytes()[..range.len()]),
+                Place::Pool(buf) => Piece::Bytes(&buf[range.clone()]),
+                Place::Window(window, _) => Piece::Mapped(window.mapping(), range.clone()),
+                Place::Zeros => {
+                    is_cut = range.len() > ZEROS.len();
+                    Piece::Bytes(&ZEROS[..range.len().min(ZEROS.len())])
+                }
+            })
+        })
     }
 
     /// Offers `write` the next bytes, and takes off as many as it has written. Says how many that
@@ -141,20 +195,12 @@ impl Output {
         write: impl FnOnce(&[Source<'_>]) -> Result<usize, E>,
     ) -> Result<(usize, bool), E> {
         let (mut sources, mut offered) = (SmallVec::<[_; 2 * PARTS]>::new(), 0);
-        for Part(place, range) in &self.parts {
-            let is_cut = matches!(place, Place::Zeros) && range.len() > ZEROS.len();
-            let len = if is_cut { ZEROS.len() } else { range.len() };
-            sources.push(match place {
-                Place::Own => Source::bytes(&self.own[range.clone()]),
-                Place::Frames => Source::bytes(&frames.bytes()[..len]),
-                Place::Pool(buf) => Source::bytes(&buf[range.clone()]),
-                Place::Window(window, _) => Source::mapped(window.mapping(), range.clone()),
-                Place::Zeros => Source::bytes(&ZEROS[..len]),
+        for piece in self.pieces(frames) {
+            offered += piece.len();
+            sources.push(match piece {
+                Piece::Bytes(bytes) => Source::bytes(bytes),
+                Piece::Mapped(mapping, range) => Source::mapped(mapping, range),
             });
-            offered += len;
-            if is_cut {
-                break;
-            }
         }
         let written = write(&sources)?;
         drop(sources);
@@ -162,8 +208,9 @@ impl Output {
         Ok((written, written == offered))
     }
 
+    /// Takes off so many of the next bytes.
     #[inline]
-    fn advance(&mut self, frames: &mut Buffer, mut written: usize) {
+    pub(super) fn advance(&mut self, frames: &mut Buffer, mut written: usize) {
         while let Some(Part(place, range)) = self.parts.front_mut() {
             let len = written.min(range.len());
             if let Place::Frames = place {

@@ -12,6 +12,9 @@ use crate::transport::Links;
 
 /// After so many turns with nothing, a socket is left to the set, if there are others in that.
 const FAVOURED_TURNS: u32 = 4096;
+/// After so many reads that found something, with none of another socket between, it leaves the
+/// set. That and its return cost about as much as ten arrivals lose by the set.
+const READS_TO_LEAVE_SETS: u32 = 64;
 
 /// Empty until the endpoint's first TCP connection.
 #[derive(Default)]
@@ -26,8 +29,16 @@ struct Sockets {
 
 struct Reader {
     scratch: Box<[u8]>,
-    /// The slot that last had something, and the turns since.
-    favourite: Option<(usize, u32)>,
+    favourite: Option<Favourite>,
+}
+
+/// The slot that last had something. Only its link can be out of the set.
+#[derive(Clone, Copy)]
+struct Favourite {
+    index: usize,
+    quiet_turns: u32,
+    /// The reads that have found something since it became the favourite, or was armed by itself.
+    reads: u32,
 }
 
 impl Reader {
@@ -36,9 +47,28 @@ impl Reader {
     fn receive(&mut self, links: &mut impl Links, index: usize) -> bool {
         let Some((link, mut tab)) = links.with_tab::<Link>(index) else { return false };
         let Some(needs_tending) = link.receive(&mut self.scratch, &mut tab) else { return false };
+        match &mut self.favourite {
+            Some(Favourite { index: same, quiet_turns, reads }) if *same == index => {
+                (*quiet_turns, *reads) = (0, reads.wrapping_add(1));
+                if *reads == READS_TO_LEAVE_SETS && link.awaits_only_input() {
+                    link.leave_sets();
+                }
+            }
+            _ => {
+                self.drop_favourite(links);
+                self.favourite = Some(Favourite { index, quiet_turns: 0, reads: 0 });
+            }
+        }
         attend(links, index, needs_tending);
-        self.favourite = Some((index, 0));
         true
+    }
+
+    fn drop_favourite(&mut self, links: &mut impl Links) {
+        if let Some(Favourite { index, .. }) = self.favourite.take()
+            && links.get(index).is_some_and(|link: &mut Link| !link.rejoin_set())
+        {
+            links.nudge(index);
+        }
     }
 }
 
@@ -51,17 +81,21 @@ impl Sockets {
     #[inline(never)]
     fn poll(&mut self, links: &mut impl Links) -> bool {
         let (Self { set, reader, has_skipped_set }, mut served) = (self, None);
-        let is_alone = set.len() <= 1;
-        if let Some((index, turns)) = reader.favourite.take()
-            && (is_alone || turns < FAVOURED_TURNS)
-            && links.get(index).is_some_and(|link: &mut Link| link.awaits_only_input())
-        {
-            reader.favourite = Some((index, turns.saturating_add(1)));
-            served = reader.receive(links, index).then_some(index);
-            // A message is delivered without waiting for the set, but the others never wait twice.
-            *has_skipped_set = is_alone || served.is_some() && !*has_skipped_set;
-            if *has_skipped_set {
-                return served.is_some();
+        if let Some(Favourite { index, quiet_turns, .. }) = &mut reader.favourite {
+            let (index, link) = (*index, links.get::<Link>(*index));
+            let link = link.filter(|link| link.awaits_only_input());
+            let is_alone =
+                link.as_ref().is_some_and(|link| set.len() <= usize::from(link.is_in_set()));
+            *quiet_turns = quiet_turns.saturating_add(1);
+            if is_alone || link.is_some() && *quiet_turns <= FAVOURED_TURNS {
+                served = reader.receive(links, index).then_some(index);
+                // A message is delivered without waiting for the set, but the others never wait twice.
+                *has_skipped_set = is_alone || served.is_some() && !*has_skipped_set;
+                if *has_skipped_set {
+                    return served.is_some();
+                }
+            } else {
+                reader.drop_favourite(links);
             }
         }
         let mut has_found = served.is_some();
@@ -94,13 +128,29 @@ impl crate::transport::Poller for Poller {
             self.0 =
                 Some(Box::new(Sockets { set: link.set.clone(), reader, has_skipped_set: false }));
         }
+        if let Some((link, mut tab)) = links.with_tab::<Link>(index)
+            && link.take_early_input(&mut tab)
+        {
+            links.nudge(index);
+        }
     }
 
     /// Only a socket that becomes ready ends a sleep, so one that is ready now must prevent it. It
     /// cannot be read here, since a handler that holds a frame may be the one to ask.
     fn arm(&mut self, links: &mut impl Links) {
-        if let Some(sockets) = self.0.as_ref().filter(|sockets| sockets.set.len() > 0) {
-            sockets.set.each_ready(|ready| links.nudge(ready.key));
+        let Some(Sockets { set, reader, .. }) = self.0.as_deref_mut() else { return };
+        if let Some(Favourite { index, reads, .. }) = &mut reader.favourite
+            && let Some(link) = links.get::<Link>(*index)
+            && link.awaits_only_input()
+            && !link.is_in_set()
+        {
+            *reads = 0;
+            if !link.arm_alone() {
+                links.nudge(*index);
+            }
+        }
+        if set.len() > 0 {
+            set.each_ready(|ready| links.nudge(ready.key));
         }
     }
 

@@ -1,11 +1,12 @@
-//! The peer's one-sided requests. Each is checked against the window that its slot has at that moment.
+//! The peer's one-sided requests. Each is checked against the window that its slot has when it comes.
+//! One that finds none reaches nothing, even if its generation is granted before it ends.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::input::Landing;
-use super::output::Output;
+use super::output::{Output, Purpose};
 use super::record::{MAX_REQUESTS, Place, Record, Request, Verb};
 use crate::memory::{check_range, check_word, compare_swap};
 use crate::wire::Violation;
@@ -22,6 +23,10 @@ pub(super) struct Serving {
     /// By slot, each with its generation.
     granted: Vec<Option<(u32, Window)>>,
     owed: VecDeque<Owed>,
+    /// Whether the write whose bytes are arriving was checked against a window.
+    is_write_checked: bool,
+    /// The requests that have come since the worker last counted them.
+    pub(super) served: usize,
 }
 
 fn range(place: Place, len: usize) -> Range<usize> {
@@ -52,12 +57,16 @@ impl Serving {
         } else if usize::from(place.slot) >= self.granted.len() {
             return Err("the peer asked for a window that it was never granted");
         }
+        self.served += 1;
         let window = self.window(place);
         window.map_or(Ok(()), |window| check(window, place.offset, verb))?;
         let word = || window.map(|window| window.mapping().atomic(place.offset));
         let owed = match verb {
-            Verb::Write { .. } => return Ok(()),
-            Verb::Read { len } => Owed::Read(place, len),
+            Verb::Write { .. } => {
+                self.is_write_checked = window.is_some();
+                return Ok(());
+            }
+            Verb::Read { len } => window.map_or(Owed::Answer(None), |_| Owed::Read(place, len)),
             Verb::CompareSwap { expected, new } => {
                 Owed::Answer(word().map(|word| compare_swap(word, expected, new)))
             }
@@ -71,14 +80,14 @@ impl Serving {
 
     /// Where the last `left` bytes of a write of `len` go.
     pub(super) fn landing(&self, place: Place, len: usize, left: usize) -> Landing<'_> {
-        self.window(place).map_or(Landing::Nowhere, |window| {
+        self.window(place).filter(|_| self.is_write_checked).map_or(Landing::Nowhere, |window| {
             Landing::Window(window, place.offset + len - left..place.offset + len)
         })
     }
 
     /// All of a write's bytes have come. Says whether they have all landed.
     pub(super) fn end_write(&mut self, place: Place) -> bool {
-        let has_landed = self.window(place).is_some();
+        let has_landed = self.is_write_checked && self.window(place).is_some();
         self.owed.push_back(Owed::Answer(has_landed.then_some(0)));
         has_landed
     }
@@ -96,7 +105,7 @@ impl Serving {
                 Owed::Answer(value) => value,
                 Owed::Read(place, len) => self.window(place).map(|window| {
                     output.push(Record::Data { len });
-                    output.push_window(window, Some(place.slot), range(place, len));
+                    output.push_window(window, Purpose::Slot(place.slot), range(place, len));
                     0
                 }),
             };

@@ -13,6 +13,7 @@ use super::acceptor::Acceptor;
 use super::channel::Channel;
 use super::liveness::keep_alive;
 use super::socket::{Socket, SocketSet};
+use super::tls::Clients;
 use crate::config::Settings;
 use crate::transport::{self, Local, Target};
 use crate::{CloseReason, Error, Result, Transport};
@@ -23,11 +24,23 @@ pub(crate) struct Setup {
     pub(super) epoll: Arc<OwnedFd>,
     /// By the endpoint's id.
     sets: Rc<RefCell<HashMap<u64, Arc<SocketSet>>>>,
+    /// Present in the set-up of `tls://`.
+    pub(super) tls: Option<Clients>,
 }
 
 impl Setup {
     pub(crate) fn new(epoll: Arc<OwnedFd>) -> Self {
-        Self { epoll, sets: Rc::default() }
+        Self { epoll, sets: Rc::default(), tls: None }
+    }
+
+    /// The set-up of `tls://`, whose links share an endpoint's set and poller with this one's.
+    #[cfg(feature = "tls")]
+    pub(crate) fn with_tls(&self) -> Self {
+        Self { tls: Some(Clients::default()), ..self.clone() }
+    }
+
+    pub(super) fn transport(&self) -> Transport {
+        if self.tls.is_some() { Transport::Tls } else { Transport::Tcp }
     }
 
     /// The set of an endpoint's sockets, which is made at its first connection.
@@ -49,7 +62,7 @@ pub(crate) fn try_a_socket(settings: &Settings) -> io::Result<()> {
     socket.tune_for_latency().and_then(|()| keep_alive(&socket, settings.tcp_timeout))
 }
 
-fn ip_of(target: &Target) -> SocketAddr {
+pub(super) fn ip_of(target: &Target) -> SocketAddr {
     let Target::Ip(address) = target else { unreachable!("its addresses name hosts") };
     *address
 }
@@ -64,10 +77,13 @@ impl transport::Setup for Setup {
     fn dial(
         &mut self,
         target: &Target,
-        _settings: &Settings,
+        host: Option<&str>,
+        settings: &Settings,
         token: u64,
     ) -> Result<Box<dyn transport::Channel>, CloseReason> {
-        Ok(Box::new(Channel::outgoing(self, ip_of(target), token)?))
+        let begin = |clients: &Clients| clients.begin(host.unwrap_or_default(), settings);
+        let cipher = self.tls.as_ref().map(begin).transpose()?;
+        Ok(Box::new(Channel::outgoing(self, (ip_of(target), cipher), token)?))
     }
 
     fn detach(&mut self, endpoint: &Local) {

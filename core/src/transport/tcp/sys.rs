@@ -83,7 +83,17 @@ pub(super) fn send(socket: BorrowedFd<'_>, sources: &[Source<'_>]) -> io::Result
 
 #[inline]
 pub(super) fn receive(socket: BorrowedFd<'_>, sinks: &mut [Sink<'_>]) -> io::Result<usize> {
-    let (socket, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT);
+    receive_with(socket, sinks, 0)
+}
+
+/// As [`receive`], but the bytes stay in the socket.
+pub(super) fn peek(socket: BorrowedFd<'_>, sinks: &mut [Sink<'_>]) -> io::Result<usize> {
+    receive_with(socket, sinks, libc::MSG_PEEK)
+}
+
+#[inline]
+fn receive_with(socket: BorrowedFd<'_>, sinks: &mut [Sink<'_>], flags: c_int) -> io::Result<usize> {
+    let (socket, flags) = (socket.as_raw_fd(), flags | libc::MSG_DONTWAIT);
     // SAFETY: each sink is an `iovec` of writable bytes, to which no other slice refers.
     checked(unsafe {
         match sinks {
@@ -94,6 +104,13 @@ pub(super) fn receive(socket: BorrowedFd<'_>, sinks: &mut [Sink<'_>]) -> io::Res
             }
         }
     })
+}
+
+/// Whether a read would find bytes, an end or an error.
+pub(super) fn is_readable(socket: BorrowedFd<'_>) -> bool {
+    let mut entry = libc::pollfd { fd: socket.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: the kernel reads and writes one entry.
+    unsafe { libc::poll(&raw mut entry, 1, 0) != 0 }
 }
 
 pub(super) fn set_tcp_option(

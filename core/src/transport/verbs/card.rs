@@ -2,6 +2,7 @@
 //! and its registered pool and windows.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -17,7 +18,7 @@ use super::device::{Domain, Registered};
 use super::packet::{DEEP_BUFFER, DEEP_RECEIVES};
 use super::queue_pair::QueuePair;
 use super::request::KeyedAddress;
-use crate::base::{Tally, Watched, lock};
+use crate::base::{Tally, Ticket, Watched, lock};
 use crate::transport::Local;
 use crate::{ConnId, Error, Result, Transport, Window};
 
@@ -27,7 +28,9 @@ type Registration = Mutex<Option<Registered<Window>>>;
 
 /// The registrations of the windows that one connection was granted, by slot.
 #[derive(Clone, Default)]
-pub(super) struct Granted(Arc<Mutex<HashMap<u8, Arc<Registration>>>>);
+pub(super) struct Granted(Arc<Mutex<HashMap<u8, Grant>>>);
+
+type Grant = (Arc<Registration>, Ticket);
 
 pub(super) struct CardQueue {
     pub(super) queue: Watched<CompletionQueue>,
@@ -35,6 +38,8 @@ pub(super) struct CardQueue {
     pub(super) domain: Arc<Domain>,
     windows: Mutex<Vec<Weak<Registration>>>,
     shared: Option<Arc<Buffers>>,
+    /// The deep windows that each peer's host has.
+    hosts: Mutex<HashMap<Option<IpAddr>, Weak<Tally>>>,
     pub(super) connections: Tally,
     pub(super) capacity: usize,
     unreserved: AtomicUsize,
@@ -64,11 +69,14 @@ impl Drop for Reservation {
     }
 }
 
-/// Shared buffers for one connection to receive in, and their entries in the completion queue.
+/// Shared buffers for one connection to receive in.
 pub(super) struct DeepWindow {
     pub(super) buffers: SmallVec<[Buffer; DEEP_RECEIVES]>,
-    pub(super) entries: Reservation,
+    pub(super) counted: Counted,
 }
+
+/// Entries in the completion queue, and a place in a count of connections or of deep windows.
+pub(super) type Counted = (Reservation, Ticket);
 
 /// Why a connection would have a deep window.
 #[derive(Clone, Copy)]
@@ -80,12 +88,14 @@ pub(super) enum Demand {
 }
 
 impl Demand {
-    /// Whether `shared` can spare a window. A frozen peer keeps the one that it has, so a quarter is
-    /// left for sending, and half for peers that ask.
-    fn is_met_by(self, shared: &Buffers) -> bool {
+    /// Whether `shared` can spare a window for a host that has so many. A frozen peer keeps those that
+    /// it has, so a quarter is left for sending, the last window for a host that has none, and half
+    /// for peers that ask.
+    fn is_met_by(self, shared: &Buffers, held: usize) -> bool {
+        let always_kept = shared.count() / 4 + if held > 0 { DEEP_RECEIVES } else { 0 };
         let kept = match self {
-            Self::Expected => shared.count() / 2,
-            Self::Shown => shared.count() / 4,
+            Self::Expected => always_kept.max(shared.count() / 2),
+            Self::Shown => always_kept,
         };
         shared.free_count() >= kept + DEEP_RECEIVES
     }
@@ -115,6 +125,7 @@ impl CardQueue {
             shared: share_buffers(&domain, local),
             domain,
             windows: Mutex::default(),
+            hosts: Mutex::default(),
             connections: Tally::default(),
             capacity,
             unreserved: capacity.into(),
@@ -171,16 +182,34 @@ impl CardQueue {
         self.shared.as_ref()?.take(user)
     }
 
-    /// Whether a peer that asked for a deep window would get one.
-    pub(super) fn has_deep_window(&self) -> bool {
-        self.shared.as_ref().is_some_and(|shared| Demand::Shown.is_met_by(shared))
+    /// The count of deep windows that all connections to the host of the id's peer share.
+    pub(super) fn windows_of_host(&self, id: &CmId) -> Arc<Tally> {
+        let mut hosts = lock(&self.hosts);
+        if hosts.len() > 2 * self.connections.count() {
+            hosts.retain(|_, windows| windows.strong_count() > 0);
+        }
+        let entry = hosts.entry(id.peer_address().map(|address| address.ip())).or_default();
+        let windows = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&windows);
+        windows
     }
 
-    pub(super) fn deep_window(self: &Arc<Self>, demand: Demand, user: u64) -> Option<DeepWindow> {
-        let shared = self.shared.as_ref().filter(|shared| demand.is_met_by(shared))?;
-        let entries = self.reserve(DEEP_RECEIVES).ok()?;
+    /// Whether any peer that asked for a deep window would get one.
+    pub(super) fn has_deep_window(&self) -> bool {
+        self.shared.as_ref().is_some_and(|shared| Demand::Shown.is_met_by(shared, 1))
+    }
+
+    pub(super) fn deep_window(
+        self: &Arc<Self>,
+        demand: Demand,
+        host: &Tally,
+        user: u64,
+    ) -> Option<DeepWindow> {
+        let shared =
+            self.shared.as_ref().filter(|shared| demand.is_met_by(shared, host.count()))?;
+        let counted = (self.reserve(DEEP_RECEIVES).ok()?, host.ticket());
         let buffers = (0..DEEP_RECEIVES).map(|_| shared.take(user)).collect::<Option<_>>()?;
-        Some(DeepWindow { buffers, entries })
+        Some(DeepWindow { buffers, counted })
     }
 
     /// Takes the waiting completions, up to a batch.
@@ -224,7 +253,7 @@ impl CardQueue {
             }
         };
         let start = lock(&registration).as_ref().expect("it was found or made").remote_at(0);
-        lock(&granted.0).insert(slot, registration);
+        lock(&granted.0).insert(slot, (registration, window.count_card_grant()));
         Ok(start)
     }
 

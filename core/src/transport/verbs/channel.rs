@@ -13,6 +13,7 @@ use super::packet_queue::PacketQueue;
 use super::sizes::Sizes;
 use super::sys::rdma_cm_event_type as kind;
 use super::{Link, Setup};
+use crate::base::Ticket;
 use crate::config::Settings;
 use crate::transport::setup::LEFT_EARLY;
 use crate::transport::{self, AnyLink, Offer, Opened, Step, Terms};
@@ -43,12 +44,22 @@ pub(super) struct Channel {
     is_established: bool,
     pub(super) id: Arc<CmId>,
     setup: Setup,
+    /// Held while its peer could read the pool.
+    _reader: Option<Ticket>,
 }
 
 impl Channel {
     fn new(setup: &Setup, id: CmId) -> Self {
         let (id, setup) = (Arc::new(id), setup.clone());
-        Self { prepared: None, wanted: None, hello: None, is_established: false, id, setup }
+        Self {
+            prepared: None,
+            wanted: None,
+            hello: None,
+            is_established: false,
+            id,
+            setup,
+            _reader: None,
+        }
     }
 
     /// The channel for a request's event, whose own events will carry `token`.
@@ -109,6 +120,7 @@ impl Channel {
         service: [u8; 6],
         theirs: Option<HelloPacket>,
     ) -> Result<(), CloseReason> {
+        self._reader = offer.local.admit_queue_pair()?;
         let (settings, card) = (&offer.local.settings, self.setup.card(offer, &self.id)?);
         let mut sizes = Sizes::new(settings, card.connections.count());
         theirs.iter().for_each(|theirs| sizes.agree_with(theirs));
@@ -193,7 +205,7 @@ impl transport::Channel for Channel {
             .map_err(|reason| if self.id.is_withdrawn() { LEFT_EARLY } else { reason })
     }
 
-    fn refuse(&self, refusal: &Refusal) {
+    fn refuse(&mut self, refusal: &Refusal) {
         self.id.reject(&refusal.encode());
     }
 

@@ -139,7 +139,8 @@ impl Inbox {
         &mut self,
         packets: &'a mut PacketQueue,
     ) -> Result<Option<Frames<'a>>, Violation> {
-        if packets.receives.unread().is_empty() && !self.turn_to_next(packets) {
+        let receives = &packets.receives;
+        if receives.unread().is_empty() && !(receives.has_unread() && self.turn_to_next(packets)) {
             return Ok(None);
         }
         Frames::new(packets.receives.unread(), &mut self.last_shape, self.terms.max_copied)
@@ -198,7 +199,7 @@ impl Inbox {
         self.unwanted_since = None;
         if !packets.receives.is_deep()
             && self.can_resize(packets)
-            && let Some(window) = packets.card.deep_window(Demand::Shown, packets.user)
+            && let Some(window) = packets.deep_window(Demand::Shown)
         {
             self.resize(packets, |packets| packets.use_deep_window(window));
         }

@@ -36,6 +36,8 @@ pub(crate) struct Link {
     /// Whether a frame was sent since the last flush, so that more should share a packet.
     in_burst: bool,
     operations: VecDeque<PostedOperation>,
+    /// The newest of them is not wholly staged. Packets wait for it, so that they arrive after it.
+    is_operation_waiting: bool,
     /// So many of the oldest were reported as interrupted, and keep their buffers.
     abandoned: usize,
     started: usize,
@@ -60,6 +62,7 @@ impl Link {
             packets,
             in_burst: false,
             operations: VecDeque::new(),
+            is_operation_waiting: false,
             abandoned: 0,
             started: 0,
             transfers: Transfers::default(),
@@ -106,7 +109,7 @@ impl Link {
     fn complete_request(&mut self, completion: Completion<'_>) -> bool {
         self.packets.complete(completion);
         self.outbox.recycle(&self.packets);
-        self.needs_tending() || !self.operations.is_empty() || self.transfers.get(0).is_some()
+        !self.operations.is_empty() || self.needs_tending() || self.transfers.get(0).is_some()
     }
 
     #[inline(never)]
@@ -132,7 +135,7 @@ impl Link {
     #[inline(never)]
     fn begin_burst(&mut self) {
         self.in_burst = true;
-        let is_posted = self.operations.is_empty()
+        let is_posted = !self.is_operation_waiting
             && self.outbox.post_inline(&mut self.packets, &mut self.inbox.next);
         if !is_posted {
             self.post(Haste::Flush);
@@ -146,10 +149,18 @@ impl Link {
         self.post(Haste::WhenFull);
     }
 
-    /// Packets wait behind an operation that is not wholly staged, so that they arrive after it.
+    fn stage_newest_operation(&mut self) {
+        let newest = self.operations.back_mut();
+        self.is_operation_waiting =
+            newest.is_some_and(|newest| !newest.stage(&mut self.packets, Reader::Operation));
+    }
+
+    #[inline(always)]
     fn stage(&mut self, haste: Haste) {
-        let last = self.operations.back_mut().filter(|last| !last.is_posted());
-        if last.is_none_or(|last| last.stage(&mut self.packets, Reader::Operation)) {
+        if self.is_operation_waiting {
+            self.stage_newest_operation();
+        }
+        if !self.is_operation_waiting && self.outbox.has_unposted() {
             self.outbox.stage(&mut self.packets, &mut self.inbox.next, haste);
         }
     }
@@ -208,10 +219,11 @@ impl transport::Link for Link {
         if !self.outbox.takes(frame) {
             return None;
         }
-        if !self.outbox.fits(frame) {
-            unlikely();
-            self.turn_to_next_packet(frame.body_len);
+        if self.outbox.fits(frame) {
+            return self.outbox.claim(frame);
         }
+        unlikely();
+        self.turn_to_next_packet(frame.body_len);
         self.outbox.claim(frame)
     }
 
@@ -226,10 +238,7 @@ impl transport::Link for Link {
     #[inline(always)]
     fn flush(&mut self) {
         self.in_burst = false;
-        if self.outbox.has_unposted()
-            || self.inbox.may_be_urgent()
-            || self.operations.back().is_some_and(|last| !last.is_posted())
-        {
+        if self.outbox.has_unposted() || self.inbox.may_be_urgent() || self.is_operation_waiting {
             self.post_what_is_due();
         }
     }
@@ -325,22 +334,19 @@ impl transport::Link for Link {
     }
 
     fn can_start(&self) -> bool {
-        self.operations.len() < self.local.settings.operations
-            && self.operations.back().is_none_or(PostedOperation::is_posted)
+        self.operations.len() < self.local.settings.operations && !self.is_operation_waiting
     }
 
     fn start(&mut self, Operation { token, key, offset, action, notice }: Operation) {
         // Frames that were sent earlier go first, if they have credit.
-        if self.outbox.has_unposted() {
-            self.stage(Haste::Now);
-        }
+        self.stage(Haste::Now);
         let remote = KeyedAddress { address: key.address, key: key.rkey }.plus(offset);
         let mut operation = PostedOperation::new(action, remote, self.started);
         (operation.token, operation.started_at) =
             (token, self.local.now_ms.load(Ordering::Relaxed));
         self.operations.push_back(operation);
         self.started += 1;
-        self.stage(Haste::WhenFull);
+        self.stage_newest_operation();
         if let Some(notice) = notice {
             self.put(frame::NOTIFY, &[], &notice.to_le_bytes());
         }
@@ -352,7 +358,7 @@ impl transport::Link for Link {
         self.operations.len() > self.abandoned
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_done(&mut self, pool: &mut Pool) -> Option<(u64, Result<Outcome>)> {
         let token = self.operations.get(self.abandoned)?.token;
         if self.abandoned == 0
@@ -401,7 +407,7 @@ impl transport::Link for Link {
         self.delegate(register, |link, start| link.outbox.complete_grant(start));
     }
 
-    #[inline]
+    #[inline(always)]
     fn tend(&mut self, tab: &mut Tab<'_>) -> Result<(), CloseReason> {
         self.reclaim(tab);
         if self.inbox.has_loans() {

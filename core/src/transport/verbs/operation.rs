@@ -46,7 +46,7 @@ impl PostedOperation {
         }
     }
 
-    pub(super) fn is_posted(&self) -> bool {
+    fn is_posted(&self) -> bool {
         self.last_request.is_some()
     }
 
@@ -95,7 +95,7 @@ impl PostedOperation {
 
     /// Removes the oldest operation if it has completed, and returns what it came to. `written` gets a
     /// write's buffer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_if_complete(
         queue: &mut VecDeque<Self>,
         packets: &PacketQueue,

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::buffers::{Buffer, Buffers};
-use super::card::{CardQueue, DeepWindow, Demand, Reservation};
+use super::card::{CardQueue, Counted, DeepWindow, Demand};
 use super::cm::CmId;
 use super::completions::Completion;
 use super::landing::{Landing, Reader, Sink};
@@ -15,7 +15,7 @@ use super::queue_pair::{QueuePair, Room};
 use super::receives::Receives;
 use super::request::{KeyedAddress, Verb};
 use super::sizes::{CONTROL_SLOTS, Sizes};
-use crate::base::{Ticket, next_serial};
+use crate::base::{Tally, next_serial};
 use crate::transport::Offer;
 use crate::{CloseReason, Result};
 
@@ -34,7 +34,9 @@ pub(super) struct PacketQueue {
     landing: Option<Box<Landing>>,
     pub(super) sizes: Sizes,
     pub(super) card: Arc<CardQueue>,
-    _counted: (Reservation, Ticket),
+    /// The deep windows that the peer's host has.
+    host: Arc<Tally>,
+    _counted: Counted,
 }
 
 impl PacketQueue {
@@ -68,13 +70,19 @@ impl PacketQueue {
             landing,
             sizes,
             card: card.clone(),
+            host: card.windows_of_host(id),
             _counted: counted,
         };
-        match sizes.adapts.then(|| card.deep_window(Demand::Expected, user)).flatten() {
+        match sizes.adapts.then(|| queue.deep_window(Demand::Expected)).flatten() {
             Some(window) => queue.use_deep_window(window),
             None => queue.use_own_buffers(),
         }
         queue.qp.failure().cloned().map_or(Ok(queue), Err)
+    }
+
+    /// One that the card can spare.
+    pub(super) fn deep_window(&self, demand: Demand) -> Option<DeepWindow> {
+        self.card.deep_window(demand, &self.host, self.user)
     }
 
     pub(super) fn use_deep_window(&mut self, window: DeepWindow) {

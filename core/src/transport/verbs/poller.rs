@@ -23,20 +23,19 @@ pub(crate) struct Poller {
 }
 
 impl Poller {
-    /// Takes a batch from each queue, and returns the size of the largest.
+    /// Takes a batch from each queue, and says whether there was any.
     #[inline(never)]
-    fn poll_cards(&mut self, links: &mut impl Links) -> usize {
-        let (mut batch, mut largest) = (Entries::new(), 0);
+    fn poll_cards(&mut self, links: &mut impl Links) -> bool {
+        let (mut batch, mut has_found) = (Entries::new(), false);
         for (card, _) in &self.cards {
-            let completions = card.poll(&mut batch);
-            largest = largest.max(completions.len());
-            for completion in completions {
+            for completion in card.poll(&mut batch) {
+                has_found = true;
                 if !hand_out(links, completion) && links.is_connecting(completion.index()) {
                     keep_early(&mut self.early, card, completion);
                 }
             }
         }
-        largest
+        has_found
     }
 }
 
@@ -67,7 +66,7 @@ fn hand_out(links: &mut impl Links, completion: Completion<'_>) -> bool {
 impl crate::transport::Poller for Poller {
     #[inline(always)]
     fn poll(&mut self, links: &mut impl Links) -> bool {
-        !self.cards.is_empty() && self.poll_cards(links) > 0
+        !self.cards.is_empty() && self.poll_cards(links)
     }
 
     fn drain(&mut self, links: &mut impl Links) {
@@ -75,7 +74,7 @@ impl crate::transport::Poller for Poller {
             return;
         };
         for _ in 0..=capacity / Entries::LEN {
-            if self.poll_cards(links) < Entries::LEN {
+            if !self.poll_cards(links) {
                 break;
             }
         }

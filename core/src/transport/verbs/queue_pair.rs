@@ -277,7 +277,11 @@ impl QueuePair {
     }
 
     fn submit_staged(&mut self) {
-        let first = Request::chain(&mut self.chain[..mem::take(&mut self.staged)]);
+        let first = match &mut self.chain[..mem::take(&mut self.staged)] {
+            // The loop is unrolled, and takes longer to enter than one request takes to link.
+            [only] => only.link(ptr::null_mut()),
+            several => Request::chain(several),
+        };
         if self.failure.is_none() {
             // SAFETY: the queue pair is valid and has the slots, and `stage` was vouched the bytes.
             let code = unsafe { sys::ibv_post_send(self.qp, first, &mut ptr::null_mut()) };

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use super::buffers::Buffer;
-use super::card::{DeepWindow, Reservation};
+use super::card::{Counted, DeepWindow};
 use super::packet::HEADER;
 use super::queue_pair::QueuePair;
 use super::sys;
@@ -60,7 +60,7 @@ pub(super) struct Receives {
     leaving: usize,
     /// All posts so far, modulo 256.
     posts: u8,
-    deep_entries: Option<Reservation>,
+    deep_counted: Option<Counted>,
 }
 
 // SAFETY: the pointers are to what it owns.
@@ -95,7 +95,7 @@ impl Receives {
             in_use: 0..0,
             leaving: 0,
             posts: 0,
-            deep_entries: None,
+            deep_counted: None,
         }
     }
 
@@ -136,7 +136,7 @@ impl Receives {
     pub(super) unsafe fn use_deep(&mut self, qp: &mut QueuePair, window: DeepWindow) {
         let deep = self.own..self.slots.len();
         assert!(!self.is_deep() && !self.is_changing() && deep.len() == window.buffers.len());
-        self.deep_entries = Some(window.entries);
+        self.deep_counted = Some(window.counted);
         // SAFETY: those slots are neither in use nor leaving, and the caller vouches for the rest.
         unsafe {
             for (number, buffer) in deep.clone().zip(window.buffers) {
@@ -215,7 +215,7 @@ impl Receives {
             self.leaving -= 1;
         }
         if !self.is_changing() && !self.is_deep() {
-            self.deep_entries = None;
+            self.deep_counted = None;
         }
     }
 

@@ -159,6 +159,7 @@ impl transport::Setup for Setup {
     fn dial(
         &mut self,
         target: &Target,
+        _host: Option<&str>,
         settings: &Settings,
         token: u64,
     ) -> Result<Box<dyn transport::Channel>, CloseReason> {

@@ -19,6 +19,7 @@ tests! {
         frozen_peers_of_lean_connections_hold_no_shared_buffer,
         a_shared_buffer_brings_nothing_from_its_last_connection,
         a_write_that_takes_a_receive_is_no_packet;
+    GUEST_RDMA: a_frozen_host_leaves_a_deep_window_for_another;
 }
 
 /// The default pool, and so the default buffers.
@@ -190,6 +191,20 @@ fn frozen_peers_leave_a_healthy_one_its_depth(net: &Net) {
     assert!((0..sent[..3].iter().sum()).all(|_| client.receive() == body));
 }
 
+fn a_frozen_host_leaves_a_deep_window_for_another(net: &Net) {
+    tap::install();
+    let (mut client, first, frozen) = net.pair(DEFAULTS, Node::echo);
+    let conns = Vec::from_iter((0..7).map(|_| client.dial(&frozen.address)).chain([first]));
+    for conn in conns.iter().cycle().take(5 * conns.len()) {
+        client.round_trip(*conn, &payload(8 * KIB, 0));
+    }
+    frozen.freeze();
+    // The guest's other address makes it another host.
+    let healthy = Process::server("rdma://[2001:db8::1]:0", DEFAULTS, Node::echo);
+    let conn = client.dial(&healthy.address);
+    exchange_until_deep(&mut client, conn);
+}
+
 fn one_of_many_connections_does_everything(net: &Net) {
     tap::install();
     // Room for 32 connections of 76 entries, 8 of 29 and a deep window. 40 of the former would not fit.
@@ -217,8 +232,8 @@ fn one_of_many_connections_does_everything(net: &Net) {
 
 fn frozen_peers_of_lean_connections_hold_no_shared_buffer(net: &Net) {
     tap::install();
-    // 68 buffers, which hold a second deep window unless more than three are missing.
-    let (mut client, _, healthy) = net.pair("rdma.shared_buffers=1641KiB", Node::echo);
+    // 132 buffers, which give one host a third deep window unless more than three are missing.
+    let (mut client, _, healthy) = net.pair("rdma.shared_buffers=3185KiB", Node::echo);
     let frozen = net.server("rdma.shared_buffers=0", Node::echo);
     let conns = Vec::from_iter((0..52).map(|_| client.dial(&frozen.address)));
     let late = client.dial(&healthy.address);

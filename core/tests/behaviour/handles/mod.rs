@@ -3,6 +3,7 @@
 mod dropping;
 #[cfg(feature = "tokio")]
 mod on_tokio;
+mod unread;
 
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ mod own {
 }
 
 pub fn tests() -> Vec<Test> {
-    let mut all = [own::tests(), dropping::tests()].concat();
+    let mut all = [own::tests(), dropping::tests(), unread::tests()].concat();
     #[cfg(feature = "tokio")]
     all.extend(on_tokio::tests());
     all.sort_by_key(|(name, ..)| *name);

@@ -1,5 +1,7 @@
 //! Lists the tests for each transport, and gives them addresses, endpoints and peer processes.
 
+mod authority;
+pub mod certificates;
 mod node;
 mod process;
 
@@ -10,7 +12,7 @@ use std::time::{Duration, Instant};
 use libtest_mimic::{Arguments, Trial};
 pub(crate) use node::wait_for;
 pub use node::{Node, Seen};
-pub use process::{Process, Script, hear, say};
+pub use process::{Process, Script, hear, say, say_warnings};
 use sidelane::{Config, ConnId, Transport};
 
 pub const KIB: usize = 1 << 10;
@@ -23,13 +25,27 @@ pub type Groups = &'static [(&'static str, Transport)];
 pub const SHM: Groups = &[("shm", Transport::Shm)];
 pub const RDMA: Groups = &[("rdma", Transport::Rdma)];
 pub const TCP: Groups = &[("tcp", Transport::Tcp)];
-pub const ALL: Groups = &[SHM[0], RDMA[0], TCP[0]];
+pub const TLS: Groups = &[("tls", Transport::Tls)];
+pub const ALL: Groups = &[SHM[0], RDMA[0], TCP[0], TLS[0]];
+pub const ALL_BUT_TLS: Groups = &[SHM[0], RDMA[0], TCP[0]];
+pub const TCP_AND_TLS: Groups = &[TCP[0], TLS[0]];
+/// On one host, where it comes to shared memory.
+pub const AUTO: Groups = &[("auto", Transport::Auto)];
+/// For what happens while connecting.
+pub const ALL_AND_AUTO: Groups = &[SHM[0], RDMA[0], TCP[0], TLS[0], AUTO[0]];
+pub const REMOTE_AND_AUTO: Groups = &[RDMA[0], TCP[0], TLS[0], AUTO[0]];
+pub const AUTO_ON_A_CARD: Groups = &[("rdma", Transport::Auto)];
+pub const TLS_ON_A_CARD: Groups = &[("rdma", Transport::Tls)];
+pub const GUEST_AUTO: Groups = &[("guest", Transport::Auto)];
+pub const TWO_HOSTS_AUTO: Groups = &[("two_hosts", Transport::Auto)];
 /// The two that bypass the kernel.
 pub const BOTH: Groups = &[SHM[0], RDMA[0]];
-/// The two that cross hosts.
-pub const REMOTE: Groups = &[RDMA[0], TCP[0]];
-/// The two that need no device.
-pub const SHM_AND_TCP: Groups = &[SHM[0], TCP[0]];
+/// Those that cross hosts.
+pub const REMOTE: Groups = &[RDMA[0], TCP[0], TLS[0]];
+/// Those that need no device.
+pub const SHM_AND_TCP: Groups = &[SHM[0], TCP[0], TLS[0]];
+/// Those that have byte streams.
+pub const STREAMS: Groups = &[SHM[0], RDMA[0], TCP[0]];
 pub const GUEST_SHM: Groups = &[("guest", Transport::Shm)];
 pub const GUEST_RDMA: Groups = &[("guest", Transport::Rdma)];
 pub const REMOVAL: Groups = &[("removal", Transport::Rdma)];
@@ -90,9 +106,11 @@ pub fn random() -> fastrand::Rng {
 /// There are buffers for one deep window, so that it keeps changing hands.
 pub fn config(settings: &str) -> Config {
     let base = "pool.size=8MiB pool.numa=off workers.idle=sleep connection.ring=64KiB timeouts.connect=60s \
-                timeouts.accept=60s timeouts.close=60s timeouts.operation=80s rdma.shared_buffers=1200KiB";
+                timeouts.accept=60s auto.timeout=60s timeouts.close=60s timeouts.operation=80s rdma.shared_buffers=1200KiB";
+    let tls = certificates::common_settings();
     let pairs = base
         .split_whitespace()
+        .chain(tls.split_whitespace())
         .chain(settings.split_whitespace())
         .map(|pair| pair.split_once('=').unwrap());
     pairs.fold(Config::builder(), |builder, (key, value)| builder.set(key, value)).build().unwrap()
@@ -153,15 +171,20 @@ pub struct Net {
 
 impl Net {
     pub fn new(transport: Transport) -> Self {
-        Self { transport, directory: tempfile::tempdir().unwrap(), addresses: 0.into() }
+        let directory = tempfile::tempdir().unwrap();
+        if transport == Transport::Tls {
+            certificates::issue_common(directory.path());
+        }
+        Self { transport, directory, addresses: 0.into() }
     }
 
     pub fn is_shm(&self) -> bool {
         self.transport == Transport::Shm
     }
 
+    /// With or without TLS.
     pub fn is_tcp(&self) -> bool {
-        self.transport == Transport::Tcp
+        matches!(self.transport, Transport::Tcp | Transport::Tls)
     }
 
     /// It may be a guest's, which is slow.
@@ -187,7 +210,9 @@ impl Net {
                 self.directory.path().display(),
                 self.addresses.fetch_add(1, Ordering::Relaxed)
             ),
-            Transport::Tcp => format!("tcp://{}:0", Self::loopback()),
+            Transport::Tcp | Transport::Tls | Transport::Auto => {
+                format!("{}://{}:0", self.transport, Self::loopback())
+            }
             _ => format!("rdma://{}:0", Self::ip()),
         }
     }

@@ -12,7 +12,7 @@ use std::sync::{LazyLock, Mutex, mpsc};
 use rustix::process::{Pid, Signal};
 use sidelane::Transport;
 
-use super::{DEADLINE, Node, eventually};
+use super::{DEADLINE, Node, certificates, eventually};
 
 const AGENT_PORT: u16 = 7400;
 
@@ -26,6 +26,13 @@ fn origin() -> usize {
 /// In a peer process, tells the test something.
 pub fn say(what: impl Display) {
     println!("{what}");
+}
+
+/// Has a peer process say each line that the library logs as a warning.
+pub fn say_warnings() {
+    let warnings = tracing_subscriber::filter::LevelFilter::WARN;
+    tracing_subscriber::fmt().with_ansi(false).with_max_level(warnings).init();
+    say("logging");
 }
 
 /// Lines from the test. A peer ends when the test has gone, whatever it is doing.
@@ -60,6 +67,7 @@ pub(super) fn take_role() {
 }
 
 fn run_peer() {
+    certificates::set_common_settings(&hear());
     let (script, settings, address, role) = (hear(), hear(), hear(), hear());
     let script =
         std::ptr::with_exposed_provenance::<()>(origin().wrapping_add(script.parse().unwrap()));
@@ -153,6 +161,7 @@ impl Process {
 
     fn brief(child: Option<Child>, line: Box<dyn Line>, orders: [&str; 3], script: Script) -> Self {
         let mut process = Self { child, line: BufReader::new(line), address: String::new() };
+        process.say(certificates::common_settings());
         process.say((script as usize).wrapping_sub(origin()));
         orders.into_iter().for_each(|order| process.say(order));
         process.address = process.hear();

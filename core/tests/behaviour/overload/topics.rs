@@ -101,7 +101,7 @@ fn publish_beside_slow_subscribers(net: &Net, random: &mut fastrand::Rng) {
             // With few turns, what it has let go of does not reach the publisher yet.
             match net.transport {
                 Transport::Shm => (0..random.u8(..4)).for_each(|_| _ = node.turn()),
-                Transport::Tcp => {
+                Transport::Tcp | Transport::Tls => {
                     (0..random.u8(..40)).for_each(|_| _ = (publisher.turn(), node.turn()))
                 }
                 _ => node.linger(std::time::Duration::from_millis(100)),

@@ -65,21 +65,7 @@ fn at_once<T>(
         .or_else(|error| if error == Error::TimedOut { Ok(None) } else { Err(error) })
 }
 
-/// Calls are answered on a thread of their own. One that lay unread could be above the allowance,
-/// and would then hold up the response or the close that this side waits for.
 fn stay(conn: &Connection, is_resting: &AtomicBool) -> sidelane::Result<()> {
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            while let Ok(Some(call)) = conn.next_call().wait(DEADLINE) {
-                // The caller reports a call that hangs.
-                let _ = call.respond(&call).wait(DEADLINE);
-            }
-        });
-        call_and_follow(conn, is_resting)
-    })
-}
-
-fn call_and_follow(conn: &Connection, is_resting: &AtomicBool) -> sidelane::Result<()> {
     let subscription = conn.subscribe(TOPIC, Lag::Skip).wait(DEADLINE)?;
     let mut next = None;
     for salt in (1..).take_while(|_| !is_resting.load(SeqCst)) {
@@ -91,6 +77,9 @@ fn call_and_follow(conn: &Connection, is_resting: &AtomicBool) -> sidelane::Resu
             }
             Err(Error::Call(error)) => check_response(salt, Err(*error)),
             outcome => check_response(salt, Ok(outcome?)),
+        }
+        while let Some(call) = at_once(conn.next_call())? {
+            call.respond(&call).wait(DEADLINE)?;
         }
         // For long stretches it is not read.
         while salt % 200 < 100

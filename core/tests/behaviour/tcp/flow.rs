@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use sidelane::{CloseReason, ConnectOptions, Error, Hello, Outcome, Piece, Rights, Window};
 
-use super::{allow_many_descriptors, open_socket};
+use super::{allow_many_descriptors, open_socket, socket_of};
 use crate::harness::*;
 
 tests! {
-    TCP: a_stream_that_is_cut_anywhere_carries_everything,
+    TCP_AND_TLS: a_stream_that_is_cut_anywhere_carries_everything,
         large_messages_that_find_no_room_hold_up_nothing_and_arrive_later,
         row_8_a_sender_that_freezes_within_a_message_gives_the_pool_to_others,
         an_operation_waits_for_its_owner_to_poll_until_its_deadline,
         the_hello_alone_opens_each_sides_memory,
-        a_word_is_never_torn,
-        an_idle_connection_takes_under_32_kib_even_after_a_burst;
+        a_word_is_never_torn;
+    TCP:        an_idle_connection_takes_under_32_kib_even_after_a_burst;
 }
 
 fn serve_window(server: &mut Node) {
@@ -28,7 +28,9 @@ fn serve_window(server: &mut Node) {
 /// Passes each direction on in pieces of random lengths, with a pause in which each can be read alone.
 fn dribble(to: &str) -> String {
     let listener = TcpListener::bind((Net::loopback(), 0)).unwrap();
-    let (address, to, mut random) = (listener.local_addr().unwrap(), to.to_owned(), random());
+    let address =
+        format!("{}{}", to.trim_end_matches(socket_of(to)), listener.local_addr().unwrap());
+    let (to, mut random) = (to.to_owned(), random());
     std::thread::spawn(move || {
         let (client, server) = (listener.accept().unwrap().0, open_socket(&to));
         client.set_nodelay(true).unwrap();
@@ -45,7 +47,7 @@ fn dribble(to: &str) -> String {
             });
         }
     });
-    format!("tcp://{address}")
+    address
 }
 
 fn a_stream_that_is_cut_anywhere_carries_everything(net: &Net) {

@@ -2,17 +2,22 @@
 
 use std::time::{Duration, Instant};
 
-use sidelane::{CloseReason, ConnId, Error};
+use sidelane::{CloseReason, ConnId, Error, Transport};
 
 use crate::harness::*;
 
 tests! {
-    TCP: row_6_a_stopped_peer_behind_a_full_window_is_not_dead,
-        row_7_a_dead_link_closes_idle_busy_and_full_connections,
-        wildcards_host_names_and_ipv6_work;
+    TCP_AND_TLS: row_6_a_stopped_peer_behind_a_full_window_is_not_dead,
+        row_7_a_dead_link_closes_idle_busy_and_full_connections;
+    TCP: wildcards_host_names_and_ipv6_work;
 }
 
-fn in_own_network(script: Script) {
+pub fn in_own_network(script: Script) {
+    in_own_network_over(Transport::Tcp, script);
+}
+
+/// The script finds a loopback address of that transport in its node.
+fn in_own_network_over(transport: Transport, script: Script) {
     let wrapper = [
         "unshare",
         "--map-root-user",
@@ -22,7 +27,8 @@ fn in_own_network(script: Script) {
         r#"ip link set lo up; exec "$@""#,
         "-",
     ];
-    Process::wrapped(&wrapper, "client", "", "pool.size=64MiB", script).finish();
+    let address = format!("{transport}://127.0.0.1:0");
+    Process::wrapped(&wrapper, "client", &address, "pool.size=64MiB", script).finish();
 }
 
 /// Sends to a stopped peer until its kernel takes no more, and says how many messages that was.
@@ -38,13 +44,13 @@ pub fn fill_window(client: &mut Node, conn: ConnId) -> usize {
     count
 }
 
-fn echo_server() -> Process {
-    Process::server("tcp://127.0.0.1:0", "pool.size=64MiB", Node::echo)
+fn echo_server(client: &Node) -> Process {
+    Process::server(&client.address, "pool.size=64MiB", Node::echo)
 }
 
-fn row_6_a_stopped_peer_behind_a_full_window_is_not_dead(_: &Net) {
-    in_own_network(|client| {
-        let server = echo_server();
+fn row_6_a_stopped_peer_behind_a_full_window_is_not_dead(net: &Net) {
+    in_own_network_over(net.transport, |client| {
+        let server = echo_server(client);
         let [idle, full] = [(); 2].map(|()| client.dial(&server.address));
         server.freeze();
         let count = fill_window(client, full);
@@ -57,9 +63,9 @@ fn row_6_a_stopped_peer_behind_a_full_window_is_not_dead(_: &Net) {
     });
 }
 
-fn row_7_a_dead_link_closes_idle_busy_and_full_connections(_: &Net) {
-    in_own_network(|client| {
-        let server = echo_server();
+fn row_7_a_dead_link_closes_idle_busy_and_full_connections(net: &Net) {
+    in_own_network_over(net.transport, |client| {
+        let server = echo_server(client);
         let [idle, busy, late, full] = [(); 4].map(|()| client.dial(&server.address));
         server.freeze();
         fill_window(client, full);

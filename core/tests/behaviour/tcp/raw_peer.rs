@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use sidelane::{CloseReason, ConnId, Hello, Rights, Window};
+use sidelane::{CloseReason, ConnId, Hello, Piece, Rights, Window};
 
 use super::open_socket;
 use crate::harness::*;
@@ -12,7 +12,10 @@ tests! {
     TCP: row_13_a_peer_that_breaks_the_rules_loses_only_its_own_connection,
         row_11_a_revocation_stops_a_read_that_is_half_sent,
         row_11_a_revocation_stops_a_write_that_is_half_received_and_its_notification,
-        a_read_that_is_answered_without_its_bytes_shows_nothing;
+        a_read_that_is_answered_without_its_bytes_shows_nothing,
+        a_request_for_a_grant_that_is_yet_to_come_reaches_nothing,
+        a_transfer_that_is_answered_early_lets_go_of_its_window,
+        a_poll_that_serves_a_request_has_done_work;
 }
 
 /// Small messages of 2 KiB, a ring of 8 KiB, and large messages of up to 1 MiB.
@@ -39,7 +42,7 @@ fn record(kind: u8, slot: u8, number: u32, words: [usize; 3]) -> Vec<u8> {
 }
 
 /// A record with one frame.
-fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
+pub fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
     let mut frame = [&(usize::from(kind) | body.len() << 40).to_le_bytes(), body].concat();
     frame.resize(frame.len().next_multiple_of(8), 0);
     [record(FRAMES, 0, 0, [frame.len(), 0, 64]), frame].concat()
@@ -145,11 +148,13 @@ fn row_11_a_revocation_stops_a_read_that_is_half_sent(net: &Net) {
     let (mut server, address) = listen(net);
     let window = Window::adopt(vec![1_u8; PIECE], Rights::READ).unwrap();
     let (mut socket, _) = connect(&mut server, &address, &window);
-    // The answers are more than the kernel holds, so the server gets stuck in one.
-    socket
-        .write_all(&[record(READ, 0, 1, [PIECE, 0, 0]).repeat(READS), frame(1, b"asked")].concat())
-        .unwrap();
-    server.receive();
+    // The answers are more than the kernel holds, so the server gets stuck in one. The first few
+    // leave it less room than a turn's writing takes.
+    for reads in [3, READS - 3] {
+        let requests = record(READ, 0, 1, [PIECE, 0, 0]).repeat(reads);
+        socket.write_all(&[requests, frame(1, b"asked")].concat()).unwrap();
+        server.receive();
+    }
     (0..READS).for_each(|_| _ = server.turn());
     revoke(&mut server, &window);
     window.into_memory::<Vec<u8>>().unwrap().fill(0xee);
@@ -209,4 +214,61 @@ fn a_read_that_is_answered_without_its_bytes_shows_nothing(net: &Net) {
     socket.write_all(&record(ANSWER, 0, 0, [0; 3])).unwrap();
     assert_eq!(server.done(0).err(), Some(sidelane::Error::Interrupted));
     assert!(matches!(server.closed(conn), CloseReason::Protocol(_)));
+}
+
+fn a_request_for_a_grant_that_is_yet_to_come_reaches_nothing(net: &Net) {
+    let (mut server, address) = listen(net);
+    let window = Window::new(100, Rights::ATOMIC).unwrap();
+    let (mut socket, conn) = connect(&mut server, &address, &window);
+    let next_answer = |socket: &mut TcpStream| {
+        std::iter::repeat_with(|| next_record(socket)).find(|record| record.0 == ANSWER).unwrap().1
+    };
+    // A write waits for its last bytes, and meanwhile its generation comes to name a window.
+    for (generation, offset) in [(2, 0), (3, 1 << 40)] {
+        revoke(&mut server, &window);
+        let write = [record(WRITE, 0, generation, [100, offset, 0]), vec![7; 50]].concat();
+        socket.write_all(&[frame(1, b"before it"), write].concat()).unwrap();
+        server.receive();
+        server.send_window(conn, &window, b"").unwrap();
+        socket.write_all(&[vec![7; 50], frame(1, b"behind it")].concat()).unwrap();
+        server.receive();
+        assert_eq!(contents(&window), [0; 100]);
+        assert_eq!(next_answer(&mut socket), 1);
+    }
+}
+
+fn a_transfer_that_is_answered_early_lets_go_of_its_window(net: &Net) {
+    let (mut server, address) = listen(net);
+    let (mut socket, conn) = connect(&mut server, &address, &Window::new(1, Rights::READ).unwrap());
+    let grant = [0, PIECE, 1 << 32, 2 << 40].map(usize::to_le_bytes);
+    socket.write_all(&frame(3, grant.as_flattened())).unwrap();
+    let remote = wait_for!(server, Seen::Window(window, _) => window);
+    // The peer reads nothing. So one write stays half sent, and the next is answered before it is asked.
+    loop {
+        let local = Window::adopt(vec![1_u8; PIECE], Rights::READ).unwrap();
+        server
+            .write_many(&remote, &local, &[Piece { local: 0, remote: 0, len: PIECE }], 0)
+            .unwrap();
+        server.turn();
+        socket.write_all(&record(ANSWER, 0, 0, [0; 3])).unwrap();
+        if wait_for!(server, Seen::Transferred(_, result) => result).is_err() {
+            break;
+        }
+        local.into_memory::<Vec<u8>>().expect("what it holds next must not be sent");
+    }
+    assert!(matches!(server.closed(conn), CloseReason::Protocol(_)));
+}
+
+/// An adaptive worker goes on spinning by that count.
+fn a_poll_that_serves_a_request_has_done_work(net: &Net) {
+    let (mut server, address) = listen(net);
+    let window = Window::new(8, Rights::ATOMIC).unwrap();
+    let (mut socket, _) = connect(&mut server, &address, &window);
+    socket.write_all(&record(FETCH_ADD, 0, 1, [1, 0, 0]).repeat(3)).unwrap();
+    let mut work = 0;
+    eventually("all are served", || {
+        work += server.turn();
+        contents(&window)[0] == 3
+    });
+    assert_eq!((work + server.turn(), server.turn()), (3, 0));
 }

@@ -16,6 +16,7 @@ const AERON_LARGE: usize = 64 << 10;
 #[serde(rename_all = "snake_case")]
 pub enum Contestant {
     Floor,
+    Bare,
     Sidelane,
     Aeron,
     Ucp,
@@ -24,6 +25,9 @@ pub enum Contestant {
     Tcp,
     Unix,
     Perftest,
+    Omq,
+    OmqThread,
+    Zeromq,
 }
 
 impl Contestant {
@@ -49,11 +53,15 @@ impl Contestant {
             Self::Tcp => "TCP",
             Self::Unix => "Unix",
             Self::Perftest => "perftest",
+            Self::Bare => "Bare",
+            Self::Omq => "OMQ",
+            Self::OmqThread => "OMQ, I/O thread",
+            Self::Zeromq => "ZeroMQ",
         }
     }
 
     pub fn is_peer(self) -> bool {
-        !matches!(self, Self::Floor | Self::Sidelane)
+        !matches!(self, Self::Floor | Self::Bare | Self::Sidelane)
     }
 
     pub fn touches_payload(self) -> bool {
@@ -62,6 +70,7 @@ impl Contestant {
 
     pub fn takes_part(self, work: Work) -> bool {
         match (self, work) {
+            (_, Work::Tcp(work)) => !work.settings(self).is_empty(),
             (Self::Sidelane, _) => true,
             (Self::Unix, _) => matches!(work, Work::Sleeping { .. }),
             (Self::Uct, Work::RoundTrip { size }) => size <= UCT_SHORT,
@@ -77,6 +86,7 @@ impl Contestant {
     /// sets, each gets rounds of its own and the table shows the best.
     pub fn settings(self, work: Work) -> Vec<String> {
         let listed: &[&str] = match (self, work) {
+            (_, Work::Tcp(work)) => work.settings(self),
             (_, Work::Sleeping { .. }) => &["", "--threaded"],
             (Self::Floor, Work::Stream) => &[
                 "--slots 65536 --batch 256 --pauses 64",

@@ -1,5 +1,5 @@
-//! A round of a contestant that we drive: the floor, Aeron, iceoryx2, a socket, or a layer of
-//! Sidelane that `sidelane bench` does not measure.
+//! A round of a contestant that we drive: the floor, Aeron, iceoryx2, a socket, OMQ, ZeroMQ,
+//! or a layer of Sidelane that `sidelane bench` does not measure.
 
 use std::path::Path;
 use std::process::Command;
@@ -9,7 +9,12 @@ use anyhow::Result;
 use crate::contestant::Contestant;
 use crate::process::{Process, Scratch};
 use crate::rounds::{Outcome, Turn};
+use crate::tcp;
 use crate::work::Work;
+
+/// Spares a peer that allocates each large message the page faults of fresh memory.
+const KEEP_FREED_MEMORY: &str =
+    "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824";
 
 pub fn round(turn: Turn<'_>) -> Result<Outcome> {
     let scratch = Scratch::new()?;
@@ -18,6 +23,9 @@ pub fn round(turn: Turn<'_>) -> Result<Outcome> {
         Contestant::Aeron => Some(start_aeron_driver(&turn, scratch.path(), &mut settings)?),
         _ => None,
     };
+    if turn.entry.work == Work::Tcp(tcp::Work::EncryptedBulk) {
+        tcp::certify(scratch.path())?;
+    }
     let start = |is_server| {
         Process::start(side(&turn, scratch.path(), is_server).args(&settings), turn.patience())
     };
@@ -40,6 +48,9 @@ fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
     let name = match work {
         Work::Sleeping { .. } => "tokio".to_owned(),
         Work::Publish { .. } => "fanout".to_owned(),
+        Work::Tcp(tcp::Work::EncryptedBulk) => "rustls".to_owned(),
+        _ if contestant == Contestant::Bare => "tcp".to_owned(),
+        _ if contestant == Contestant::OmqThread => "omq".to_owned(),
         _ => contestant.name().to_lowercase(),
     };
     let mut command = Command::new(turn.host.programs.join(format!("peer-{name}")));
@@ -51,9 +62,14 @@ fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
     command.arg(format!("--size={}", work.size()));
     command.arg(format!("--milliseconds={}", turn.milliseconds));
     command.args((contestant == Contestant::Unix).then_some("--unix"));
+    command.args((contestant == Contestant::OmqThread).then_some("--io-thread"));
+    if let Work::Tcp(work) = work {
+        command.env("GLIBC_TUNABLES", KEEP_FREED_MEMORY);
+        command.args((work == tcp::Work::SleepingRoundTrip).then_some("--sleep"));
+    }
     command.args(is_server.then_some("--server"));
     command.args(work.verifies().then_some("--verify"));
-    command.args((work == Work::Stream).then_some("--stream"));
+    command.args(work.is_one_way().then_some("--stream"));
     command.args(work.rate().map(|rate| format!("--rate={rate}")));
     command
 }

@@ -17,6 +17,7 @@ mod sidelane;
 mod summary;
 mod table;
 mod targets;
+mod tcp;
 mod ucx;
 mod work;
 
@@ -28,6 +29,7 @@ use clap::Parser;
 
 use crate::host::Host;
 use crate::options::{Options, Transport};
+use crate::rounds::Results;
 use crate::summary::Summary;
 
 fn main() -> ExitCode {
@@ -56,16 +58,20 @@ fn run(options: &Options) -> Result<()> {
         save("rdma.json", &serde_json::to_string_pretty(&results)?)?;
         return save("rdma.md", &table);
     }
-    let results = match &options.from {
+    let results: Results = match &options.from {
         Some(path) => serde_json::from_slice(
             &fs::read(path).with_context(|| format!("cannot read {}", path.display()))?,
         )?,
         None => rounds::measure(options, &Host::new(options)?)?,
     };
-    save("shm.json", &serde_json::to_string(&results)?)?;
+    let name = if results.transport == Transport::Tcp { "tcp" } else { "shm" };
+    save(&format!("{name}.json"), &serde_json::to_string(&results)?)?;
     let summary = Summary::new(&results);
     let table = report::render(&summary, !options.settings.is_empty());
     print!("{table}");
-    save("shm.md", &table)?;
+    save(&format!("{name}.md"), &table)?;
+    if results.transport == Transport::Tcp {
+        return Ok(());
+    }
     save("shm.svg", &plot::draw(&summary, options.plot_floor)?)
 }

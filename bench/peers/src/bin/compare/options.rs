@@ -4,14 +4,19 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
+use serde::{Deserialize, Serialize};
 
 use crate::contestant::Contestant;
 use crate::work::Group;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Transport {
     /// Shared memory, against the floor, Aeron, UCX, iceoryx2 and TCP
+    #[default]
     Shm,
+    /// Loopback TCP and TLS, against bare sockets, UCX, OMQ and ZeroMQ
+    Tcp,
     /// Verbs, against perftest, on the device that SIDELANE_TEST_IP names
     Rdma,
 }
@@ -34,14 +39,15 @@ pub struct Options {
     /// The client's core, then the server's [default: the last two that share no physical core]
     #[arg(long, value_name = "A,B", value_parser = parse_cores)]
     pub cores: Option<[usize; 2]>,
-    /// Stop the rounds after this long [default: 420, or none with --rounds]
+    /// Stop the rounds after this long [default: 420, 300 for tcp, or none with --rounds]
     #[arg(long, value_name = "SECONDS", value_parser = positive())]
     pub time: Option<u64>,
     /// Stop after this many rounds of each [default: none, and 5 for rdma]
     #[arg(long, value_name = "N", value_parser = positive())]
     pub rounds: Option<u64>,
-    /// The length of a closed-loop round over shared memory, after a warm-up
-    #[arg(long, value_name = "MS", default_value_t = 50, value_parser = positive())]
+    /// The length of a closed-loop round, after a warm-up [default: 50, and 100 for tcp]
+    #[arg(long, value_name = "MS", value_parser = positive(), hide_default_value = true)]
+    #[arg(default_value = "50", default_value_if("transport", "tcp", "100"))]
     pub round_ms: u64,
     /// Run a contestant with these arguments in place of its settings. Repeat it to compare them
     #[arg(long = "try", value_name = "CONTESTANT=ARGUMENTS", value_parser = parse_pair)]
@@ -52,7 +58,7 @@ pub struct Options {
     /// Plot the placement nearest this floor [default: the middle of three, else the commonest]
     #[arg(long, value_name = "NS")]
     pub plot_floor: Option<f64>,
-    /// Measure nothing, and report the raw rounds in this shm.json
+    /// Measure nothing, and report the raw rounds in this shm.json or tcp.json
     #[arg(long, value_name = "FILE")]
     pub from: Option<PathBuf>,
     /// The `sidelane` program

@@ -25,7 +25,7 @@ fn colour(contestant: Contestant) -> RGBColor {
         Contestant::Ucp => RGBColor(0, 158, 115),
         Contestant::Uct => RGBColor(86, 180, 233),
         Contestant::Iceoryx2 => RGBColor(204, 121, 167),
-        Contestant::Tcp | Contestant::Unix | Contestant::Perftest => RGBColor(230, 159, 0),
+        _ => RGBColor(230, 159, 0),
     }
 }
 

@@ -1,9 +1,10 @@
-//! The table of the shared-memory comparison, and its legend.
+//! The table of the comparison over shared memory or TCP, and its legend.
 
 use std::collections::BTreeMap;
 
 use crate::contestant::Contestant;
 use crate::memory::{Memory, Reading};
+use crate::options::Transport;
 use crate::rounds::Round;
 use crate::summary::{Scope, Summary};
 use crate::table::{self, Bound, Check};
@@ -22,6 +23,7 @@ pub fn render(summary: &Summary<'_>, lists_settings: bool) -> String {
     let scopes = scopes(summary);
     rows.extend(scopes.iter().map(|&scope| row(summary, scope)));
     rows.extend(summary.results.memory.iter().flat_map(|memory| memory_rows(summary, memory)));
+    rows.extend(summary.results.idle_memory.iter().map(|bytes| idle_memory_row(summary, bytes)));
     let mut notes = legend(summary);
     if lists_settings {
         notes.extend(scopes.iter().flat_map(|&scope| settings_tried(summary, scope)));
@@ -50,7 +52,11 @@ fn scopes(summary: &Summary<'_>) -> Vec<Scope> {
 }
 
 fn show(metric: Metric, value: f64) -> String {
-    if metric == Metric::Rate { table::rate(value) } else { table::time(value) }
+    match metric {
+        Metric::Rate => table::rate(value),
+        Metric::Bandwidth => table::bandwidth(value),
+        _ => table::time(value),
+    }
 }
 
 fn placement_name(summary: &Summary<'_>, scope: Scope) -> String {
@@ -77,15 +83,33 @@ fn row(summary: &Summary<'_>, scope: Scope) -> Vec<String> {
     cells
 }
 
+/// A row that only Sidelane has a figure in.
+fn own_row(
+    summary: &Summary<'_>,
+    title: String,
+    figure: Result<String, String>,
+    check: Option<Check>,
+) -> Vec<String> {
+    let shown = figure.as_deref().unwrap_or("missing");
+    let cell = |&one| if one == Contestant::Sidelane { shown.to_owned() } else { String::new() };
+    let mut cells = vec![title, "any".to_owned()];
+    cells.extend(summary.results.contestants.keys().map(cell));
+    let target = figure.clone().err().or(check.map(|check| check.to_string()));
+    cells.extend([usize::from(figure.is_ok()).to_string(), target.unwrap_or_default()]);
+    cells
+}
+
+fn idle_memory_row(summary: &Summary<'_>, bytes: &Reading) -> Vec<String> {
+    let kibibytes = bytes.clone().map(|bytes| bytes / 1024.0);
+    let check = Check::new(Bound::AtMost(32.0), " KiB", kibibytes.clone().ok());
+    let title = "Memory for each end of an idle connection, the kernel's aside".to_owned();
+    own_row(summary, title, kibibytes.map(|figure| table::number(figure) + " KiB"), Some(check))
+}
+
 fn memory_rows(summary: &Summary<'_>, memory: &Memory) -> Vec<Vec<String>> {
-    let row = |title: &str, reading: &Reading, check: Option<Check>| {
-        let shown = reading.as_ref().map_or("missing".to_owned(), |&bytes| table::mebibytes(bytes));
-        let cell = |&one| if one == Contestant::Sidelane { shown.clone() } else { String::new() };
-        let mut cells = vec![format!("Memory beyond the pools, {title}"), "any".to_owned()];
-        cells.extend(summary.results.contestants.keys().map(cell));
-        let target = reading.clone().err().or(check.map(|check| check.to_string()));
-        cells.extend([usize::from(reading.is_ok()).to_string(), target.unwrap_or_default()]);
-        cells
+    let row = |title: &str, reading: &Reading, check| {
+        let title = format!("Memory beyond the pools, {title}");
+        own_row(summary, title, reading.clone().map(table::mebibytes), check)
     };
     let [many, short, long] = [&memory.many_connections, &memory.short_run, &memory.long_run];
     let growth = long.as_ref().ok().zip(short.as_ref().ok()).map(|(long, short)| long - short);
@@ -151,7 +175,16 @@ fn legend(summary: &Summary<'_>) -> Vec<String> {
     notes.extend(failures.iter().map(|((contestant, why), count)| {
         format!("**{} is missing from {count} rounds**: {why}", contestant.name())
     }));
-    notes.push("`scripts/compare rdma` has the figures for verbs.".to_owned());
+    notes.push(
+        match results.transport {
+            Transport::Tcp => {
+                "Over TLS, Bare is a rustls stream with the provider and cipher of tls://. A \
+                 contestant that is quicker asleep, or with its I/O thread unpinned, runs so."
+            }
+            _ => "`scripts/compare tcp` and `scripts/compare rdma` have the other transports.",
+        }
+        .to_owned(),
+    );
     notes
 }
 

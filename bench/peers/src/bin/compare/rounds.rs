@@ -9,16 +9,17 @@ use serde_json::Value;
 
 use crate::contestant::Contestant;
 use crate::host::Host;
-use crate::memory::{self, Memory};
-use crate::options::Options;
+use crate::memory::{self, Memory, Reading};
+use crate::options::{Options, Transport};
 use crate::placement::steady;
 use crate::probe::Probe;
 use crate::process::is_interrupted;
 use crate::schedule::Schedule;
 use crate::work::{Group, Work};
-use crate::{driven, sidelane, ucx};
+use crate::{driven, sidelane, tcp, ucx};
 
-const DEFAULT_SECONDS: u64 = 420;
+const SHARED_MEMORY_SECONDS: u64 = 420;
+const TCP_SECONDS: u64 = 300;
 /// What a round's processes get beyond its length.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -43,6 +44,8 @@ pub struct Round {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Results {
+    #[serde(default)]
+    pub transport: Transport,
     pub machine: String,
     pub works: Vec<Work>,
     /// Those that were entered, with their versions and the like.
@@ -50,6 +53,8 @@ pub struct Results {
     pub rounds: Vec<Round>,
     pub failures: Vec<(Entry, String)>,
     pub memory: Option<Memory>,
+    /// Over TCP, of each end of an idle connection.
+    pub idle_memory: Option<Reading>,
 }
 
 /// What a contestant needs to run one round.
@@ -88,12 +93,17 @@ fn entries(options: &Options, results: &Results) -> Vec<Entry> {
 }
 
 pub fn measure(options: &Options, host: &Host) -> Result<Results> {
-    let entered = Contestant::SHARED_MEMORY.into_iter().filter(|&one| options.enters(one));
+    let (contestants, default_seconds): (&[_], _) = match options.transport {
+        Transport::Tcp => (&tcp::CONTESTANTS, TCP_SECONDS),
+        _ => (&Contestant::SHARED_MEMORY, SHARED_MEMORY_SECONDS),
+    };
+    let entered = contestants.iter().copied().filter(|&one| options.enters(one));
     let works = Work::chosen(options);
     let takes_part = |one: &Contestant| {
         *one == Contestant::Sidelane || works.iter().any(|work| one.takes_part(*work))
     };
     let mut results = Results {
+        transport: options.transport,
         machine: host.describe(),
         works: works.clone(),
         contestants: entered
@@ -104,12 +114,15 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
     };
     if options.includes(Group::Memory) && options.enters(Contestant::Sidelane) {
         eprintln!("compare: memory");
-        results.memory = Some(memory::measure(host));
+        match options.transport {
+            Transport::Tcp => results.idle_memory = Some(tcp::idle_memory(host)),
+            _ => results.memory = Some(memory::measure(host)),
+        }
     }
     let entries = entries(options, &results);
     let mut schedule = Schedule::new(entries.iter().map(|entry| entry.work), options.rounds);
     let (mut probe, mut ucx) = (Probe::new(host.cores)?, ucx::Perftest::new(&options.ucx));
-    let seconds = options.time.unwrap_or(options.rounds.map_or(DEFAULT_SECONDS, |_| u64::MAX));
+    let seconds = options.time.unwrap_or(options.rounds.map_or(default_seconds, |_| u64::MAX));
     let (start, mut reported, mut floor) = (Instant::now(), 0, probe.read());
     while let Some(index) = schedule.next(floor) {
         let (entry, at_seconds) = (entries[index].clone(), start.elapsed().as_secs_f64());
@@ -128,7 +141,10 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
             _ if matches!(entry.work, Work::Sleeping { .. } | Work::Publish { .. }) => {
                 driven::round(turn)
             }
-            (_, Contestant::Sidelane) => sidelane::round(turn),
+            (_, Contestant::Sidelane) => match entry.work {
+                Work::Tcp(work) => tcp::round(turn, work),
+                _ => sidelane::round(turn),
+            },
             (_, Contestant::Ucp | Contestant::Uct) => ucx.round(turn),
             _ => driven::round(turn),
         };

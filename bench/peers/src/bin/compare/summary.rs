@@ -63,7 +63,7 @@ impl<'a> Summary<'a> {
         let mut figures: Vec<_> = by_settings.filter_map(figure).collect();
         figures.extend(self.probe(scope).filter(|_| contestant == Contestant::Floor));
         figures.sort_by(|one, other| one.median.total_cmp(&other.median));
-        if scope.metric == Metric::Rate {
+        if scope.metric.is_better_higher() {
             figures.reverse();
         }
         figures

@@ -9,6 +9,7 @@ pub enum Bound {
     AtMost(f64),
     Below(f64),
     AtLeast(f64),
+    Above(f64),
 }
 
 /// A target, and what was measured against it.
@@ -44,6 +45,7 @@ impl fmt::Display for Check {
             Bound::AtMost(limit) => ("≤", limit, f64::le),
             Bound::Below(limit) => ("<", limit, f64::lt),
             Bound::AtLeast(limit) => ("≥", limit, f64::ge),
+            Bound::Above(limit) => (">", limit, f64::gt),
         };
         write!(out, "{sign} {limit}{}: ", self.unit)?;
         let Some(value) = self.value else { return write!(out, "no figure") };
@@ -73,6 +75,10 @@ pub fn time(nanoseconds: f64) -> String {
 
 pub fn rate(per_second: f64) -> String {
     format!("{} M/s", number(per_second / 1e6))
+}
+
+pub fn bandwidth(bytes_per_second: f64) -> String {
+    format!("{} GB/s", number(bytes_per_second / 1e9))
 }
 
 pub fn mebibytes(bytes: f64) -> String {

@@ -1,8 +1,9 @@
-//! Sidelane's targets over shared memory, held against what was measured.
+//! Sidelane's targets over shared memory and TCP, held against what was measured.
 
-use crate::contestant::Contestant::{self, Aeron, Floor, Sidelane, Tcp, Ucp, Unix};
+use crate::contestant::Contestant::{self, Aeron, Bare, Floor, Sidelane, Tcp, Ucp, Unix};
 use crate::summary::{Scope, Summary};
 use crate::table::{Bound, Check};
+use crate::tcp;
 use crate::work::{LARGE, Metric, SMALL, Work};
 
 pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
@@ -18,7 +19,8 @@ pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
         let peers: Vec<_> = peers.filter(|&peer| counts(peer)).collect();
         let figures = peers.iter().filter_map(|&peer| summary.best(peer, scope));
         let is_complete = figures.clone().count() == peers.len();
-        let best = figures.reduce(if scope.metric == Metric::Rate { f64::max } else { f64::min });
+        let best =
+            figures.reduce(if scope.metric.is_better_higher() { f64::max } else { f64::min });
         let check = check(bound, name, best);
         if is_complete { check } else { check.unproven() }
     };
@@ -63,6 +65,22 @@ pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
             against(Bound::Below(1.0), Tcp),
             check(Bound::Below(1.0), "busy TCP", summary.best(Tcp, small)),
         ],
+        Work::Tcp(tcp::Work::RoundTrip | tcp::Work::SleepingRoundTrip) => vec![
+            against(Bound::AtMost(1.1), Bare),
+            against_best(Bound::Below(1.0), "best peer", |_| true),
+        ],
+        Work::Tcp(tcp::Work::Stream) => {
+            vec![against_best(Bound::AtLeast(4.0), "best peer", |_| true)]
+        }
+        Work::Tcp(tcp::Work::Bulk) => vec![
+            against(Bound::AtLeast(0.85), Bare),
+            against_best(Bound::Above(1.0), "best peer", |_| true),
+        ],
+        Work::Tcp(tcp::Work::EncryptedBulk) => vec![against(Bound::AtLeast(0.85), Bare)],
+        Work::Tcp(tcp::Work::BesideIdle) => {
+            let alone = Scope { work: Work::Tcp(tcp::Work::RoundTrip), ..scope };
+            vec![check(Bound::AtMost(1.3), "that with none", summary.best(Sidelane, alone))]
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use serde_json::json;
 use crate::contestant::Contestant;
 use crate::process::{Process, output_of};
 use crate::rounds::{Outcome, Turn};
+use crate::tcp;
 use crate::work::Work;
 
 pub struct Perftest<'a> {
@@ -31,12 +32,17 @@ impl<'a> Perftest<'a> {
 
     pub fn round(&mut self, turn: Turn<'_>) -> Result<Outcome> {
         let (contestant, work) = (turn.entry.contestant, turn.entry.work);
-        let guess = 1e9 / (1000 + work.size() / 4) as f64;
+        let (least_ns, transports): (_, &[_]) = match work {
+            Work::Tcp(_) => (20_000, &[("UCX_TLS", "tcp"), ("UCX_NET_DEVICES", "lo")]),
+            _ => (1000, &[("UCX_TLS", "sm,self")]),
+        };
+        let guess = 1e9 / (least_ns + work.size() / 4) as f64;
         let rate = self.rates.entry((contestant, work)).or_insert(guess);
         let count = ((*rate * turn.milliseconds as f64 / 1e3) as u64).max(10);
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
         let test = match (contestant, work) {
-            (Contestant::Ucp, Work::Stream) => "-t ucp_am_bw",
+            (_, Work::Tcp(tcp::Work::SleepingRoundTrip)) => "-t ucp_am_lat -E sleep",
+            (Contestant::Ucp, _) if work.is_one_way() => "-t ucp_am_bw",
             (Contestant::Ucp, _) => "-t ucp_am_lat",
             (_, Work::Stream) => "-t am_bw -x posix -d memory",
             _ => "-t am_lat -x posix -d memory",
@@ -48,7 +54,7 @@ impl<'a> Perftest<'a> {
             let size = work.size();
             let all = format!("{test} -s {size} -n {count} -w {count} -p {port} -c {core} -f -v");
             let mut command = Command::new(self.program);
-            command.env("UCX_TLS", "sm,self").args(all.split(' ')).args(&arguments);
+            command.envs(transports.iter().copied()).args(all.split(' ')).args(&arguments);
             command.envs(variables.iter().filter_map(|variable| variable.split_once('=')));
             command
         };
@@ -63,9 +69,9 @@ impl<'a> Perftest<'a> {
 
         let messages = parse_rate(&output).context("ucx_perftest printed no result")?;
         // A latency test counts a message each way.
-        *rate = if work == Work::Stream { messages } else { messages / 2.0 };
+        *rate = if work.is_one_way() { messages } else { messages / 2.0 };
         let mut figures = json!({ "messages": count, "messages_per_s": *rate });
-        if work != Work::Stream {
+        if !work.is_one_way() {
             figures["round_trip_ns"] = json!({ "mean": 1e9 / *rate });
         }
         Ok(Outcome { floor_ns: [before, after], figures, about: self.about.clone() })

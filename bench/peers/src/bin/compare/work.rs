@@ -1,9 +1,10 @@
-//! The pieces of work that are timed over shared memory.
+//! The pieces of work that are timed in alternating rounds.
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::options::Options;
+use crate::options::{Options, Transport};
+use crate::tcp;
 
 pub const SMALL: usize = 32;
 pub const LARGE: usize = 1 << 20;
@@ -19,7 +20,7 @@ pub enum Group {
     /// 32 B one way. For rdma: posts, signalled completions and the bytes in flight
     Rate,
     /// 1 MiB round trip, every byte written and read. For rdma: write bandwidth, READs for 4 and 8
-    /// KiB, and posts for scattered pieces
+    /// KiB, and posts for scattered pieces. For tcp: 1 MiB one way
     Large,
     /// 1 MiB and 16 MiB round trips, only stamped
     Stamped,
@@ -27,7 +28,7 @@ pub enum Group {
     Tail,
     /// Round trips of every size, written and read
     Sweep,
-    /// Round trips beside 1,000 idle connections, and on one of them
+    /// Round trips beside 1,000 idle connections, and on one of them. For tcp: beside 4,000
     Idle,
     /// 32 B calls, one at a time and pipelined
     Calls,
@@ -35,10 +36,14 @@ pub enum Group {
     Tokio,
     /// The cost of publishing 1 KiB and 1 MiB to eight subscribers
     Fanout,
-    /// Memory for many connections, and for a long run
+    /// Memory for many connections, and for a long run. For tcp: for each idle connection
     Memory,
     /// For rdma: instructions for a message sent and one received
     Instructions,
+    /// For tcp: 32 B round trip between sides that sleep
+    Sleeping,
+    /// For tcp: 1 MiB one way over TLS
+    Tls,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -66,6 +71,7 @@ pub enum Work {
     Publish {
         size: usize,
     },
+    Tcp(tcp::Work),
 }
 
 /// What is read from a round.
@@ -76,6 +82,8 @@ pub enum Metric {
     P99,
     P99_9,
     Rate,
+    /// Of messages of [`LARGE`] bytes.
+    Bandwidth,
 }
 
 impl Work {
@@ -84,6 +92,9 @@ impl Work {
 
     /// What the options ask for, with the work that its targets are held against.
     pub fn chosen(options: &Options) -> Vec<Self> {
+        if options.transport == Transport::Tcp {
+            return tcp::Work::chosen(options).map(Self::Tcp).collect();
+        }
         let sweep = options.sizes.iter().map(|&size| Self::RoundTrip { size }).collect();
         let groups = [
             (Group::RoundTrip, vec![Self::SMALL_ROUND_TRIP]),
@@ -115,8 +126,13 @@ impl Work {
     pub fn size(self) -> usize {
         match self {
             Self::RoundTrip { size } | Self::Stamped { size } | Self::Publish { size } => size,
+            Self::Tcp(work) => work.size(),
             _ => SMALL,
         }
+    }
+
+    pub fn is_one_way(self) -> bool {
+        self != Self::PipelinedCalls && self.metrics()[0].is_better_higher()
     }
 
     pub fn verifies(self) -> bool {
@@ -144,7 +160,8 @@ impl Work {
     /// Whether a round is too long to count on the cores staying where they are. Those that
     /// sleep are moved all the time.
     pub fn outlasts_placements(self) -> bool {
-        self.rate() == Some(SLOW_RATE) || matches!(self, Self::Sleeping { .. })
+        self.rate() == Some(SLOW_RATE)
+            || matches!(self, Self::Sleeping { .. } | Self::Tcp(tcp::Work::SleepingRoundTrip))
     }
 
     /// Whether it gets more rounds than the rest.
@@ -163,6 +180,7 @@ impl Work {
             Self::Stream | Self::PipelinedCalls => &[Metric::Rate],
             Self::Paced { .. } => &[Metric::P50, Metric::P99, Metric::P99_9],
             Self::FirstMessage => &[Metric::P50],
+            Self::Tcp(work) => work.metrics(),
             _ => &[Metric::Mean],
         }
     }
@@ -188,6 +206,7 @@ impl Work {
             Self::Publish { .. } => {
                 format!("Publishing {size}, only stamped, to eight: the publisher's time")
             }
+            Self::Tcp(work) => work.title().to_owned(),
         }
     }
 }
@@ -200,13 +219,19 @@ impl Metric {
             Self::P99 => "p99",
             Self::P99_9 => "p99.9",
             Self::Rate => "rate",
+            Self::Bandwidth => "bandwidth",
         }
+    }
+
+    pub fn is_better_higher(self) -> bool {
+        matches!(self, Self::Rate | Self::Bandwidth)
     }
 
     /// From an object with the keys of `sidelane bench --json`.
     pub fn read(self, figures: &serde_json::Value) -> Option<f64> {
         match self {
             Self::Rate => figures["messages_per_s"].as_f64(),
+            Self::Bandwidth => Self::Rate.read(figures).map(|rate| rate * LARGE as f64),
             _ => figures["round_trip_ns"][self.name().replace('.', "_")].as_f64(),
         }
     }

@@ -1,13 +1,19 @@
 //! A connection over TCP: its exchange and its socket, as the contract sees them.
 
+mod encrypted;
 mod pump;
+mod stream;
 mod watch;
+mod watcher;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use sidelane_mempool::Pool;
 
+use self::encrypted::Encryption;
+use self::stream::{Stream, Verdict};
+use self::watcher::Watcher;
 use super::exchange::Exchange;
 use super::inbox::Frames;
 use super::input::Input;
@@ -23,7 +29,8 @@ use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, Error, Outcome, Result, Rights, SharedBuf, Window};
 
 /// A burst is written once it has so many bytes, so that the peer can work on it meanwhile.
-const BURST: usize = 64 << 10;
+const BURST: usize = 192 << 10;
+
 /// Whether the socket can be written.
 #[derive(Clone, Copy, PartialEq)]
 enum Writing {
@@ -37,12 +44,16 @@ pub(crate) struct Link {
     exchange: Exchange,
     output: Output,
     input: Input,
+    encryption: Option<Encryption>,
     writing: Writing,
     /// Whether something was sent since the last flush, so that more should share a call.
     in_burst: bool,
     /// The bytes of frames, and of bodies, that a burst may hold back.
     burst: usize,
     held_back: usize,
+    stream: Stream,
+    /// A stream's frames were held back, and nothing was written since. Reading waits for that too.
+    is_holding: bool,
     /// The turns since the socket was read, and how far the frames had been taken in the last.
     unread_turns: (u8, u64),
     /// Its socket is out of the set, and is neither read nor written.
@@ -55,6 +66,7 @@ pub(crate) struct Link {
     body: Standstill,
     socket: Arc<Socket>,
     pub(super) set: Arc<SocketSet>,
+    watcher: Watcher,
     index: usize,
     local: Arc<Local>,
 }
@@ -79,10 +91,13 @@ impl Link {
             exchange,
             output: Output::new(),
             input: Input::new(),
+            encryption: None,
             writing: Writing::Ready,
             in_burst: false,
             burst: BURST.min(ring / 4),
             held_back: 0,
+            stream: Stream::default(),
+            is_holding: false,
             unread_turns: (0, 0),
             is_halted: false,
             failure: None,
@@ -92,6 +107,7 @@ impl Link {
             body: Standstill::default(),
             socket,
             set,
+            watcher: Watcher::Sockets,
             index,
             local: offer.local.clone(),
         })
@@ -129,9 +145,17 @@ impl transport::Link for Link {
 
     #[inline(never)]
     fn flush(&mut self) {
-        self.in_burst = false;
-        if self.exchange.has_output() {
-            self.transmit();
+        self.stream.end();
+        self.end_burst();
+    }
+
+    #[inline(never)]
+    fn begin_turn(&mut self) {
+        let outbox = &self.exchange.outbox;
+        match self.stream.after_turn(outbox.committed(), outbox.queued()) {
+            Verdict::Hold if self.may_hold_frames() => self.is_holding = true,
+            Verdict::Write if self.may_hold_frames() => self.transmit(),
+            _ => self.end_burst(),
         }
     }
 
@@ -191,6 +215,11 @@ impl transport::Link for Link {
     #[inline(always)]
     fn end_batch(&mut self) {}
 
+    #[inline(always)]
+    fn take_served(&mut self) -> usize {
+        std::mem::take(&mut self.exchange.serving.served)
+    }
+
     fn borrow(&mut self, loan: Loan, tab: &mut Tab<'_>) -> Result<Borrowed<'_>, Violation> {
         self.exchange.fetching.take(loan.len, tab)
     }
@@ -243,7 +272,7 @@ impl transport::Link for Link {
     }
 
     fn advance_transfers(&mut self) -> Option<(u64, Result<()>)> {
-        self.exchange.asking.take_transferred()
+        self.exchange.asking.take_transferred(&mut self.output)
     }
 
     fn prepare_grant(&self, window: &Window) -> Result<()> {
@@ -275,6 +304,10 @@ impl transport::Link for Link {
         true
     }
 
+    fn is_dormant(&self) -> bool {
+        self.has_nothing_to_time()
+    }
+
     fn tick(&mut self, now: u64, polled: u64) -> Result<(), CloseReason> {
         self.keep_time(now, polled)
     }
@@ -289,13 +322,14 @@ impl transport::Link for Link {
         let is_written = lending.bytes() == 0 && outbox.buffer.len() == 0 && self.output.is_empty();
         self.has_sent_close
             && is_written
+            && !self.holds_ciphertext()
             && (outbox.untaken() == 0 || !Vitals::of(&self.socket).has_queued)
     }
 
     fn halt(&mut self) {
         if !std::mem::replace(&mut self.is_halted, true) {
             self.writing = Writing::Over;
-            self.set.remove(&self.socket);
+            self.leave_sets();
             self.exchange.asking.halt();
             self.output.clear();
         }

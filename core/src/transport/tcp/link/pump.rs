@@ -1,5 +1,7 @@
 //! When the socket is written and read, and how much in a turn.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::watch::reason_for;
 use super::{BURST, Link, Writing};
 use crate::CloseReason;
@@ -8,8 +10,8 @@ use crate::transport::tcp::exchange::Exchange;
 use crate::transport::tcp::record::PIECE;
 
 /// The bytes and the calls after which a link lets others have their turn, in each direction.
-const BYTES_IN_A_TURN: usize = 4 * PIECE;
-const CALLS_IN_A_TURN: usize = 16;
+pub(super) const BYTES_IN_A_TURN: usize = 4 * PIECE;
+pub(super) const CALLS_IN_A_TURN: usize = 16;
 /// While frames are being delivered, the socket is read only once in so many turns.
 const TURNS_PER_READ: u8 = 16;
 
@@ -30,8 +32,22 @@ impl Link {
         self.send_soon();
     }
 
+    #[inline(always)]
+    pub(super) fn end_burst(&mut self) {
+        (self.in_burst, self.is_holding) = (false, false);
+        if self.exchange.has_output() {
+            self.transmit();
+        }
+    }
+
+    /// Nothing but frames may wait for a later turn.
+    pub(super) fn may_hold_frames(&self) -> bool {
+        self.local.polls_on.load(Relaxed) && !self.exchange.has_other_output()
+    }
+
     #[inline(never)]
     pub(super) fn transmit(&mut self) {
+        self.is_holding = false;
         if self.writing == Writing::Ready && !self.write_some() {
             self.set_writing(Writing::Waiting);
         }
@@ -42,6 +58,9 @@ impl Link {
     fn write_some(&mut self) -> bool {
         let mut bytes = 0;
         self.held_back = 0;
+        if self.encryption.is_some() {
+            return self.write_encrypted();
+        }
         for _ in 0..CALLS_IN_A_TURN {
             if self.output.is_empty() {
                 self.exchange.fill(&mut self.output);
@@ -64,14 +83,6 @@ impl Link {
         false
     }
 
-    pub(super) fn set_writing(&mut self, writing: Writing) {
-        self.writing = writing;
-        let watch = self.set.watch_for_room(&self.socket, self.index, writing == Writing::Waiting);
-        if let (Err(cause), true) = (watch, writing != Writing::Over) {
-            self.stop_writing(cause);
-        }
-    }
-
     /// The poller has found room in the socket. Says whether the link needs tending.
     pub(crate) fn on_room(&mut self) -> bool {
         if self.writing == Writing::Waiting && self.write_some() && self.writing != Writing::Over {
@@ -89,9 +100,23 @@ impl Link {
     /// Does a turn's reading. If anything came, it says whether the link needs tending.
     #[inline]
     pub(crate) fn receive(&mut self, scratch: &mut [u8], tab: &mut Tab<'_>) -> Option<bool> {
-        if self.is_halted || self.is_busy_delivering() {
+        if self.is_halted || self.is_holding || self.is_busy_delivering() {
             return None;
         }
+        let bytes = match self.encryption {
+            None => self.read_plain(scratch, tab),
+            Some(_) => self.read_encrypted(scratch, tab),
+        };
+        if self.is_halted {
+            return Some(true);
+        }
+        let Exchange { has_ended_work, lending, outbox, .. } = &mut self.exchange;
+        (bytes > 0).then(|| std::mem::take(has_ended_work) || lending.has_returns(outbox.taken()))
+    }
+
+    /// Says how many bytes came.
+    #[inline(always)]
+    fn read_plain(&mut self, scratch: &mut [u8], tab: &mut Tab<'_>) -> usize {
         let mut bytes = 0;
         for _ in 0..CALLS_IN_A_TURN {
             let receiver = (&mut self.exchange, &mut *tab);
@@ -106,11 +131,10 @@ impl Link {
                 Err(cause) => self.fail(reason_for(cause)),
             }
             if self.is_halted {
-                return Some(true);
+                break;
             }
         }
-        let Exchange { has_ended_work, lending, outbox, .. } = &mut self.exchange;
-        (bytes > 0).then(|| std::mem::take(has_ended_work) || lending.has_returns(outbox.taken()))
+        bytes
     }
 
     /// A call costs as much as delivering a whole batch, so it is put off while there are batches.

@@ -56,6 +56,18 @@ impl Link {
         self.check()
     }
 
+    /// The kernel's keep-alive then watches the peer.
+    pub(super) fn has_nothing_to_time(&self) -> bool {
+        let Exchange { outbox, inbox, asking, fetching, .. } = &self.exchange;
+        let has_work = asking.operations() > 0 || asking.transfer(0).is_some();
+        let is_owing = self.exchange.has_untold_credit() || self.exchange.has_output();
+        let is_open = self.writing == Writing::Ready && !self.has_sent_close;
+        is_open
+            && !(has_work || is_owing || fetching.has_rooms() || self.liveness.is_watching())
+            && outbox.buffer.is_trimmed()
+            && inbox.is_trimmed()
+    }
+
     fn keep_deadlines(&mut self, now: u64, polled: u64) -> Result<(), CloseReason> {
         let settings = &self.local.settings;
         let is_overdue =
@@ -67,7 +79,7 @@ impl Link {
         if self.exchange.fetching.has_rooms() && !self.exchange.inbox.has_frame() {
             return Err(CloseReason::Protocol("a large message came without its frame"));
         }
-        let silence = self.liveness.silence(now, || Vitals::of(&self.socket));
+        let silence = self.liveness.silence((now, polled), || Vitals::of(&self.socket));
         if silence >= Some(millis(settings.tcp_timeout)) { Err(DEAD_HOST) } else { Ok(()) }
     }
 
