@@ -30,6 +30,8 @@ mod rdma;
 mod spin;
 #[cfg(feature = "tokio")]
 mod tokio;
+#[cfg(feature = "tonic")]
+mod tonic;
 mod traits;
 mod wait_set;
 
@@ -47,6 +49,8 @@ use wait_set::WaitSet;
 
 #[cfg(feature = "tokio")]
 pub use self::tokio::{AsyncListener, AsyncStream};
+#[cfg(feature = "tonic")]
+pub use self::tonic::{ConnectInfo, Connector};
 use crate::base::timers::deadline_after;
 use crate::transport::tcp::stream::ByteSocket;
 use crate::{Address, Config};

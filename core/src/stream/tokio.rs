@@ -168,7 +168,7 @@ impl Drop for AsyncStream {
     }
 }
 
-/// A [`Listener`] for Tokio's tasks.
+/// A [`Listener`] for Tokio's tasks. It is also an endless `Stream` of what it accepts.
 #[derive(Debug)]
 pub struct AsyncListener {
     descriptor: AsyncFd<OwnedFd>,
@@ -214,5 +214,18 @@ impl AsyncListener {
         let (stream, peer) =
             self.descriptor.async_io(tokio::io::Interest::READABLE, accept).await?;
         Ok((AsyncStream::new(stream)?, peer))
+    }
+}
+
+impl futures_core::Stream for AsyncListener {
+    type Item = io::Result<AsyncStream>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        loop {
+            let mut readiness = ready!(self.descriptor.poll_read_ready(cx))?;
+            if let Ok(accepted) = readiness.try_io(|_| self.listener.accept()) {
+                return Poll::Ready(Some(AsyncStream::new(accepted?.0)));
+            }
+        }
     }
 }

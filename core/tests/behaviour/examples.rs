@@ -51,7 +51,7 @@ impl Drop for Running {
     }
 }
 
-fn output_of(name: &str, net: &Net) -> String {
+pub fn output_of(name: &str, net: &Net) -> String {
     let output = example(name, net).output().unwrap();
     assert!(output.status.success());
     String::from_utf8(output.stdout).unwrap()

@@ -28,6 +28,8 @@ mod devices;
 mod examples;
 mod fanout;
 mod forks;
+#[cfg(feature = "tonic")]
+mod grpc;
 mod handles;
 mod harness;
 mod host_limits;
@@ -60,6 +62,8 @@ fn main() {
         streams::tests(),
         #[cfg(feature = "tokio")]
         streams::on_tokio::tests(),
+        #[cfg(feature = "tonic")]
+        grpc::tests(),
         counters::tests(),
         examples::tests(),
         connecting::tests(),
