@@ -39,6 +39,9 @@ pub enum Cause {
     Cancelled,
     /// Its connection closed.
     Closed(Box<CloseReason>),
+    /// The server was at the end of a [drain](crate::handle::Handle::drain), and took no more calls.
+    #[display("the server was shutting down")]
+    Draining,
     /// A [handle](crate::handle) could not make it.
     Refused(Box<Error>),
 }

@@ -3,10 +3,12 @@
 //! The caller keeps a table of its open calls. The server keeps no state: a responder is all that
 //! an answer needs.
 
+mod last_call;
 mod table;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use last_call::{announce_last_call, fail_as_too_late, is_unserved};
 pub(crate) use table::Calls;
 
 use crate::config::Settings;
@@ -52,12 +54,9 @@ pub(crate) fn fail_as_overloaded(connections: &mut Connections, responder: Respo
     let _ = fail(connections, responder, CallError::OVERLOADED, why);
 }
 
-/// How long the peer's call with this budget is worth waiting for, and whether the caller has given
-/// up by then.
-pub(crate) fn patience(settings: &Settings, budget: u32) -> (Duration, bool) {
-    let longest = settings.operation_timeout;
-    let callers = unpack_timeout(budget).filter(|timeout| *timeout <= longest);
-    (callers.unwrap_or(longest), callers.is_some())
+/// How long the peer's call with this budget is worth waiting for.
+fn patience(settings: &Settings, budget: u32) -> Duration {
+    unpack_timeout(budget).unwrap_or(Duration::MAX).min(settings.operation_timeout)
 }
 
 /// The peer's call that a request or a cancel names.
@@ -147,8 +146,12 @@ impl Calls {
             }
             connections.nudge(index);
         }
-        let error =
-            if was_sent { CallError::OutcomeUnknown(cause) } else { CallError::NeverSent(cause) };
+        let is_in_doubt = was_sent && !is_unserved(connections, call.conn, call.serial);
+        let error = if is_in_doubt {
+            CallError::OutcomeUnknown(cause)
+        } else {
+            CallError::NeverSent(cause)
+        };
         connections.events.push_back(Event::Response { call, token, result: Err(error) });
         true
     }
@@ -176,9 +179,7 @@ impl Calls {
         waited: Duration,
     ) -> bool {
         match tag.kind {
-            kind::CALL
-                if waited >= patience(&connections.endpoint.local.settings, tag.budget).0 =>
-            {
+            kind::CALL if waited >= patience(&connections.endpoint.local.settings, tag.budget) => {
                 fail_as_overloaded(connections, responder(conn, tag));
                 true
             }

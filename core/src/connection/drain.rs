@@ -8,13 +8,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Connection, Connections, Event};
-use crate::CloseReason;
 use crate::base::millis;
 use crate::control::RuntimeDrain;
+use crate::{CloseReason, ConnId};
+
+pub(crate) const CUT_BY_DRAIN: CloseReason =
+    CloseReason::TimedOut("the drain reached its deadline");
 
 pub(super) struct Drain {
     close_at: u64,
     cut_at: u64,
+    /// The endpoint's owner knows which calls are unanswered, and does the closing that is due at `close_at`.
+    is_closed_by_caller: bool,
     runtime: Option<Arc<RuntimeDrain>>,
 }
 
@@ -35,12 +40,24 @@ impl Connections {
         let cut_at = self.endpoint.now_ms().saturating_add(millis(within));
         let close_at = cut_at - millis(self.endpoint.local.settings.close_timeout.min(within / 2));
         let runtime = runtime.or(self.drain.take().and_then(|earlier| earlier.runtime));
-        self.drain = Some(Drain { close_at, cut_at, runtime });
+        self.drain = Some(Drain { close_at, cut_at, is_closed_by_caller: false, runtime });
         for index in 0..self.slots.len() {
             self.slots[index].details.owes_drain = true;
             self.nudge(index);
         }
         self.endpoint.start_ticks();
+    }
+
+    pub(crate) fn leave_closing_to_caller(&mut self) {
+        self.drain.iter_mut().for_each(|drain| drain.is_closed_by_caller = true);
+    }
+
+    pub(crate) fn is_drain_due_to_close(&self) -> bool {
+        self.drain.as_ref().is_some_and(|drain| self.endpoint.now_ms() >= drain.close_at)
+    }
+
+    pub(crate) fn was_accepted(&self, conn: ConnId) -> bool {
+        self.find(conn).is_some_and(|index| self.slots[index].details.as_client.is_some())
     }
 
     pub(crate) fn end_drain_if_done(&mut self) {
@@ -61,7 +78,10 @@ impl Connections {
     }
 
     pub(super) fn tick_drain(&mut self, now: u64) {
-        let Some(Drain { close_at, cut_at, ref runtime }) = self.drain else { return };
+        let Some(Drain { close_at, cut_at, is_closed_by_caller, ref runtime }) = self.drain else {
+            return;
+        };
+        let is_due = now >= close_at && !is_closed_by_caller;
         let live = || self.slots.iter().filter(|conn| conn.is_live());
         let has_clients = match runtime {
             Some(_) => self.endpoint.runtime_clients().count() > 0,
@@ -76,9 +96,8 @@ impl Connections {
         for index in 0..self.slots.len() {
             let is_idle = self.slots[index].is_idle(now);
             if now >= cut_at {
-                self.cut(index, CloseReason::TimedOut("the drain reached its deadline"));
-            } else if (now >= close_at || is_idle && !has_clients) && self.slots[index].is_usable()
-            {
+                self.cut(index, CUT_BY_DRAIN);
+            } else if (is_due || is_idle && !has_clients) && self.slots[index].is_usable() {
                 self.begin_close(index, CloseReason::Local);
             }
         }

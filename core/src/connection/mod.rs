@@ -27,6 +27,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 pub(crate) use body::{Body, Encoded};
+pub(crate) use drain::CUT_BY_DRAIN;
 pub use event::Event;
 pub use message::{KeptMessage, Message};
 pub(crate) use receive::{Handler, Host};

@@ -68,6 +68,13 @@ impl Connections {
         Some(self.dial(Plan { is_reconnect: true, ..plan }, hello, true))
     }
 
+    /// Begins the successor of a connection that reconnects, without waiting for its close.
+    pub(crate) fn redial_now(&mut self, conn: ConnId) -> Option<ConnId> {
+        let index = self.find(conn).filter(|_| self.drain.is_none())?;
+        let (plan, hello) = self.slots[index].details.redial.clone()?;
+        self.redial(plan, hello).inspect(|_| self.slots[index].details.redial = None)
+    }
+
     pub(crate) fn on_established(&mut self, index: usize, established: Established) {
         let Established { link, terms, peer, our_window, their_window } = established;
         let needs_ticks =

@@ -91,6 +91,8 @@ pub(crate) struct Details {
     pub(crate) grants: Grants,
     pub(super) owes_drain: bool,
     pub(super) peer_is_draining: bool,
+    /// The serial number of the last call of ours that the draining peer serves, once it has said.
+    pub(crate) last_served: Option<u64>,
     pub(super) stall: Stall,
     pub(crate) redial: Option<(Plan, Hello)>,
     /// It is being made over TLS, so what is sent meanwhile is that connection's plain text.
@@ -134,6 +136,7 @@ impl Connection {
             grants: Grants::default(),
             owes_drain: false,
             peer_is_draining: false,
+            last_served: None,
             stall: Stall::default(),
             redial: None,
             begins_on_tls: false,

@@ -15,7 +15,7 @@ use crate::control::Notice;
 use crate::transport::{Poller, Update, each_poller};
 use crate::wire::Violation;
 use crate::wire::tag::{Tag, kind};
-use crate::{CloseReason, Error, Event, Message, calls};
+use crate::{CallError, Cause, CloseReason, Error, Event, Message, calls};
 
 /// Notices in one poll, so that a storm of connects does not hold up traffic.
 const NOTICES: usize = 16;
@@ -241,6 +241,14 @@ impl Endpoint {
             kind::START..=kind::END => {
                 connections.slots[index].details.publications += 1;
                 self.topics.on_feed(index, tag, message)
+            }
+            kind::FAILURE if calls::is_unserved(connections, conn, tag.serial) => {
+                let never_sent = |_| Err(CallError::NeverSent(Cause::Draining));
+                Ok(self.calls.on_answer(connections, tag, message, never_sent))
+            }
+            kind::LAST_CALL if is_version_2 => {
+                connections.slots[index].details.last_served = Some(tag.serial);
+                Ok(None)
             }
             kind::FAILURE => Ok(self
                 .calls

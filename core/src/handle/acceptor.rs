@@ -53,7 +53,7 @@ impl Handle {
     /// As [`Endpoint::accept_with`](crate::Endpoint::accept_with).
     pub fn accept(&self, request: Request, hello: &Hello) -> Result<Connection> {
         let peer = request.peer().clone();
-        Connection::open(self, Some(peer), |endpoint| endpoint.accept_with(request, hello))
+        Connection::open(self, Some(peer), false, |endpoint| endpoint.accept_with(request, hello))
     }
 }
 
@@ -68,7 +68,7 @@ impl Acceptor {
     ///
     /// # Errors
     ///
-    /// [`Error::Closed`] if the endpoint has ended with its Tokio runtime.
+    /// [`Error::Closed`] once the handle [drains](Handle::drain), or has ended with its Tokio runtime.
     pub async fn accept(&self) -> Result<Connection> {
         loop {
             match self.handle.accept(self.request().await?, &Hello::new()) {
@@ -86,8 +86,8 @@ impl Acceptor {
     pub async fn request(&self) -> Result<Request> {
         let serial = self.listener.serial;
         let attempt = |core: &mut Core| {
-            let request = core.state.requests.get_mut(&serial).and_then(|queue| queue.pop_front());
-            request.ok_or(Unfinished::Later)
+            let queue = core.state.requests.get_mut(&serial).ok_or(Error::Closed)?;
+            queue.pop_front().ok_or(Unfinished::Later)
         };
         self.handle.hub().until(Condition::Request(serial), attempt).await
     }

@@ -2,20 +2,25 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::Handle;
 use super::hub::{Core, Hub};
+use super::inbound::{Inbound, disconnected};
 use super::lines::{Condition, Size, Work};
-use super::state::{Inbound, MOST_UNREAD};
 use super::waiter::Unfinished;
-use crate::{CloseReason, ConnId, Endpoint, Error, KeptMessage, Payload, Peer, Refused, Result};
+use super::{Handle, Status};
+#[cfg(doc)]
+use crate::Error;
+use crate::{CloseReason, ConnId, Endpoint, KeptMessage, Payload, Peer, Refused, Result};
 
 /// A connection of a [`Handle`]. Clones share it, and dropping the last closes it gracefully.
+///
+/// Under [`reconnect`](crate::ConnectOptions::reconnect) it outlives its server. New work then waits for
+/// the next one, and nothing is sent again.
 ///
 /// With 256 messages, calls and windows unread, it takes nothing more in until half of them have
 /// been taken. That holds back the peer, and also the responses behind them. Fewer hold the
 /// peer back by their size, but move to the heap if this side waits for something else meanwhile.
 #[derive(derive_more::Debug)]
-#[debug("Connection({:?})", self.id())]
+#[debug("Connection({:?})", self.shared.first)]
 pub struct Connection {
     pub(super) shared: Arc<Shared>,
     #[cfg(feature = "tokio")]
@@ -24,25 +29,24 @@ pub struct Connection {
 
 pub(super) struct Shared {
     handle: Handle,
-    pub(super) id: ConnId,
+    /// The id of its first leg, by which it goes.
+    pub(super) first: ConnId,
     peer: OnceLock<Peer>,
 }
 
-fn disconnected(reason: &CloseReason) -> Error {
-    Error::Disconnected(Box::new(reason.clone()))
-}
-
 impl Connection {
+    /// `peer` is known for a connection that is accepted.
     pub(super) fn open(
         handle: &Handle,
         peer: Option<Peer>,
+        reconnects: bool,
         begin: impl FnOnce(&mut Endpoint) -> Result<ConnId>,
     ) -> Result<Self> {
         let mut core = handle.hub().lock()?;
-        let id = begin(core.endpoint()?)?;
-        core.state.inbound.insert(id, Inbound::default());
+        let first = begin(core.endpoint()?)?;
+        core.state.inbound.insert(first, Inbound::new(first, reconnects));
         let peer = peer.map_or_else(OnceLock::new, OnceLock::from);
-        Ok(Self::from_shared(Arc::new(Shared { handle: handle.clone(), id, peer })))
+        Ok(Self::from_shared(Arc::new(Shared { handle: handle.clone(), first, peer })))
     }
 
     fn from_shared(shared: Arc<Shared>) -> Self {
@@ -53,25 +57,27 @@ impl Connection {
         }
     }
 
+    /// Waits until it has opened for the first time.
     pub(super) async fn opened(&self) -> Result<()> {
-        let id = self.id();
-        let attempt = |core: &mut Core| match core.state.inbound(id) {
-            Inbound { peer: Some(peer), .. } => {
-                self.shared.peer.get_or_init(|| peer.clone());
-                Ok(())
+        let first = self.shared.first;
+        let attempt = |core: &mut Core| {
+            let inbound = core.state.inbound(first);
+            match (&inbound.first_peer, inbound.closed()) {
+                (Some(peer), _) => Ok(self.shared.peer.get_or_init(|| peer.clone())),
+                (None, Some(reason)) => Err(disconnected(reason).into()),
+                (None, None) => Err(Unfinished::Later),
             }
-            Inbound { closed: Some(reason), .. } => Err(disconnected(reason).into()),
-            _ => Err(Unfinished::Later),
         };
-        self.hub().until(Condition::Standing(id), attempt).await
+        self.hub().until(Condition::Standing(first), attempt).await.map(drop)
     }
 
-    /// What the counters know it by.
+    /// What the counters know it by. It changes with each reconnect.
     pub fn id(&self) -> ConnId {
-        self.shared.id
+        let first = self.shared.first;
+        self.hub().lock().map_or(first, |mut core| core.state.inbound(first).current)
     }
 
-    /// The other side.
+    /// The other side, as it was at first. After a reconnect, [`status`](Self::status) has the new one.
     pub fn peer(&self) -> &Peer {
         self.shared.peer.get().expect("it is known before the connection is handed out")
     }
@@ -92,15 +98,50 @@ impl Connection {
         self.insist(Size::of(body.len()), |endpoint, conn| endpoint.send(conn, body)).await
     }
 
+    /// As [`send`](Self::send), behind a header of up to [`Endpoint::MAX_HEADER`] bytes, which the
+    /// receiver reads with [`KeptMessage::header`].
+    ///
+    /// # Errors
+    ///
+    /// As [`send`](Self::send).
+    pub async fn send_with_header(&self, header: &[u8], body: &[u8]) -> Result<()> {
+        let send = |endpoint: &mut Endpoint, conn| endpoint.send_with_header(conn, header, body);
+        self.insist(Size::of(body.len()), send).await
+    }
+
+    /// Sends a message that `encode` writes in place, as in [`Endpoint::send_with`]. It runs once, when
+    /// there is room, and under the handle's lock, so it must not use the handle.
+    ///
+    /// # Errors
+    ///
+    /// As [`send`](Self::send).
+    pub async fn send_with(
+        &self,
+        max_len: usize,
+        mut encode: impl FnMut(&mut [u8]) -> usize,
+    ) -> Result<()> {
+        let send = |endpoint: &mut Endpoint, conn| endpoint.send_with(conn, max_len, &mut encode);
+        self.insist(Size::of(max_len), send).await
+    }
+
     /// As [`send`](Self::send), for a buffer from [`Handle::alloc`]. A large one is not copied.
     ///
     /// # Errors
     ///
     /// As [`send`](Self::send), and [`Error::ForeignBuffer`].
     pub async fn send_buf(&self, body: impl Payload) -> Result<()> {
+        self.send_buf_with_header(&[], body).await
+    }
+
+    /// As [`send_buf`](Self::send_buf), behind a [header](Self::send_with_header).
+    ///
+    /// # Errors
+    ///
+    /// As [`send_buf`](Self::send_buf).
+    pub async fn send_buf_with_header(&self, header: &[u8], body: impl Payload) -> Result<()> {
         let (size, mut body) = (Size::of_buffer(&body), Some(body));
         self.insist(size, |endpoint, conn| {
-            hand_over(&mut body, |body| endpoint.send_buf(conn, body))
+            hand_over(&mut body, |body| endpoint.send_buf_with_header(conn, header, body))
         })
         .await
     }
@@ -111,23 +152,9 @@ impl Connection {
     ///
     /// [`Error::Disconnected`] after any other close, once all that arrived has been taken.
     pub async fn recv(&self) -> Result<Option<KeptMessage>> {
-        self.hub().until(Condition::Message(self.id()), |core| self.shared.try_recv(core)).await
-    }
-
-    /// Waits until the peer [drains](crate::Event::Draining), or the connection has ended. Make new
-    /// calls on a new connection from then on, and drop this one when its own have been answered.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Disconnected`] if it ended without a drain.
-    pub async fn draining(&self) -> Result<()> {
-        let id = self.id();
-        let attempt = |core: &mut Core| match core.state.inbound(id) {
-            Inbound { is_peer_draining: true, .. } => Ok(()),
-            Inbound { closed: Some(reason), .. } => Err(disconnected(reason).into()),
-            _ => Err(Unfinished::Later),
-        };
-        self.hub().until(Condition::Draining(id), attempt).await
+        self.hub()
+            .until(Condition::Message(self.shared.first), |core| self.shared.try_recv(core))
+            .await
     }
 
     /// Closes gracefully, and waits until the peer has answered. What it sent meanwhile can still
@@ -137,12 +164,18 @@ impl Connection {
     ///
     /// [`Error::Disconnected`] if it did not end gracefully.
     pub async fn close(&self) -> Result<()> {
-        self.hub().until(Condition::Standing(self.id()), |core| self.shared.try_close(core)).await
+        self.hub()
+            .until(Condition::Standing(self.shared.first), |core| self.shared.try_close(core))
+            .await
     }
 
     /// Closes at once, whatever is on its way.
     pub fn abort(&self) {
-        let _ = self.hub().with_endpoint(|endpoint| endpoint.abort(self.id()));
+        let Ok(mut core) = self.hub().lock() else { return };
+        let Ok((endpoint, state)) = core.parts() else { return };
+        let inbound = state.inbound(self.shared.first);
+        inbound.is_closing = true;
+        inbound.legs.iter().for_each(|leg| endpoint.abort(leg.conn));
     }
 
     pub(super) fn hub(&self) -> &Hub {
@@ -175,16 +208,31 @@ pub(super) fn hand_over<B, T>(
 }
 
 impl Shared {
+    /// The line for work that can go on any leg.
     pub(super) fn room(&self, work: Work, size: Size) -> Condition {
-        Condition::Room(self.id, work, size)
+        Condition::Room(self.first, work, size)
     }
 
+    /// Tries `action` on the leg that new work goes on, once that is open.
     pub(super) fn attempt<T>(
         &self,
         core: &mut Core,
         action: impl FnOnce(&mut Endpoint, ConnId) -> Result<T>,
     ) -> Result<T, Unfinished> {
-        action(core.endpoint()?, self.id).map_err(|error| core.state.unfinished(self.id, error))
+        self.attempt_with_core(core, |core, conn| action(core.endpoint()?, conn))
+    }
+
+    pub(super) fn attempt_with_core<T>(
+        &self,
+        core: &mut Core,
+        action: impl FnOnce(&mut Core, ConnId) -> Result<T>,
+    ) -> Result<T, Unfinished> {
+        let inbound = core.state.inbound(self.first);
+        if inbound.is_between_legs() {
+            return Err(Unfinished::Later);
+        }
+        let conn = inbound.current;
+        action(core, conn).map_err(|error| core.state.inbound(self.first).unfinished(error))
     }
 
     pub(super) fn try_recv(&self, core: &mut Core) -> Result<Option<KeptMessage>, Unfinished> {
@@ -197,8 +245,8 @@ impl Shared {
         core: &mut Core,
         take: impl FnOnce(&mut Inbound) -> Option<T>,
     ) -> Result<Option<T>, Unfinished> {
-        let inbound = core.state.inbound(self.id);
-        match (take(inbound), &inbound.closed) {
+        let inbound = core.state.inbound(self.first);
+        match (take(inbound), inbound.closed()) {
             (Some(item), _) => {
                 self.note_taken(core, 1);
                 Ok(Some(item))
@@ -210,28 +258,27 @@ impl Shared {
     }
 
     pub(super) fn note_taken(&self, core: &mut Core, count: usize) {
-        let inbound = core.state.inbound(self.id);
-        inbound.unread -= count;
-        if inbound.unread <= MOST_UNREAD / 2 && std::mem::take(&mut inbound.is_paused) {
-            let _ = core.endpoint().map(|endpoint| endpoint.resume(self.id));
+        if core.state.inbound(self.first).note_taken(count)
+            && let Ok((endpoint, state)) = core.parts()
+        {
+            state.inbound(self.first).resume(endpoint);
         }
     }
 
     pub(super) fn try_close(&self, core: &mut Core) -> Result<(), Unfinished> {
-        let inbound = core.state.inbound(self.id);
-        match &inbound.closed {
+        let inbound = core.state.inbound(self.first);
+        match inbound.closed() {
             Some(reason) if reason.is_graceful() => return Ok(()),
             Some(reason) => return Err(disconnected(reason).into()),
-            None if !std::mem::replace(&mut inbound.is_closing, true) => self.begin_close(core),
+            None if !inbound.is_closing => self.begin_close(core),
             None => {}
         }
         Err(Unfinished::Later)
     }
 
     fn begin_close(&self, core: &mut Core) {
-        if let Ok(endpoint) = core.endpoint() {
-            endpoint.resume(self.id);
-            endpoint.close(self.id);
+        if let Ok((endpoint, state)) = core.parts() {
+            state.inbound(self.first).begin_close(endpoint);
         }
     }
 }
@@ -239,8 +286,11 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         let Ok(mut core) = self.handle.hub().lock() else { return };
-        core.state.inbound.remove(&self.id);
         self.begin_close(&mut core);
+        if core.state.inbound(self.first).closed().is_none() {
+            core.state.change_status(self.first, Status::Closed { reason: CloseReason::Local });
+        }
+        core.state.inbound.remove(&self.first);
     }
 }
 

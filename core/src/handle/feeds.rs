@@ -116,10 +116,10 @@ impl Connection {
                 endpoint.topics.subscribe(&mut endpoint.connections, conn, topic, lag, Some(CREDIT))
             })?;
             core.state.feeds.insert(id, Feed::default());
-            core.state.inbound(self.id()).subscriptions += 1;
+            core.state.inbound(self.shared.first).subscriptions += 1;
             Ok(id)
         };
-        let id = self.hub().until(Condition::Standing(self.id()), ask).await?;
+        let id = self.hub().until(Condition::Standing(self.shared.first), ask).await?;
         let subscription = Subscription { connection: self.clone(), id };
         let answer = |core: &mut Core| match core.state.feeds[&id] {
             Feed { has_begun: true, .. } => Ok(()),
@@ -179,7 +179,7 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         let Ok(mut core) = self.connection.hub().lock() else { return };
         let unread = core.state.feeds.remove(&self.id).map_or(0, |feed| feed.count_beyond_credit());
-        core.state.inbound(self.connection.id()).subscriptions -= 1;
+        core.state.inbound(self.connection.shared.first).subscriptions -= 1;
         self.connection.shared.note_taken(&mut core, unread);
         let _ = core.endpoint().map(|endpoint| endpoint.unsubscribe(self.id));
     }

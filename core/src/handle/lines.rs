@@ -16,11 +16,17 @@ use crate::{ConnId, Payload, SubscriptionId, TopicId};
 pub(super) enum Condition {
     /// It has opened or closed.
     Standing(ConnId),
-    /// Its peer's drain, or its end.
-    Draining(ConnId),
+    /// A new status for the watcher with this key.
+    Change(usize),
+    /// The handle's own drain has begun, or ended.
+    Draining,
+    Drained,
+    /// Nobody waits any more for the answer to the peer's call with this serial number.
+    Cancel(ConnId, u64),
     Message(ConnId),
     Call(ConnId),
     Window(ConnId),
+    Notice(ConnId),
     Room(ConnId, Work, Size),
     Result(u64),
     Request(u64),
@@ -69,6 +75,10 @@ impl Size {
 }
 
 impl Condition {
+    /// One for each of a connection's queues.
+    pub(super) const ARRIVALS: [fn(ConnId) -> Self; 4] =
+        [Self::Message, Self::Call, Self::Window, Self::Notice];
+
     /// Whether a newcomer must queue, and may not take the room that others have waited for.
     fn is_served_in_turn(self) -> bool {
         matches!(self, Self::Room(..) | Self::Topic(..) | Self::Pool(_))
@@ -158,6 +168,11 @@ impl Lines {
     pub(super) fn wake_for_room(&mut self, conn: ConnId) {
         let is_meant = |condition| matches!(condition, Condition::Room(id, ..) if id == conn);
         self.wake_each(Condition::Room(conn, Work::Send, Size::NONE), is_meant);
+    }
+
+    pub(super) fn wake_for_cancels(&mut self, conn: ConnId) {
+        let is_meant = |condition| matches!(condition, Condition::Cancel(id, _) if id == conn);
+        self.wake_each(Condition::Cancel(conn, 0), is_meant);
     }
 
     pub(super) fn wake_for_topic(&mut self, topic: TopicId) {

@@ -25,33 +25,40 @@ mod acceptor;
 mod blocking;
 mod calls;
 mod connection;
+mod drain;
 mod feeds;
 mod hub;
+mod inbound;
+mod legs;
 mod lines;
 mod one_sided;
 mod pending;
 mod queue;
+mod served;
 mod simulated;
 mod state;
+mod status;
 #[cfg(feature = "tokio")]
 mod tokio;
 mod unread;
 mod waiter;
+mod windows;
 mod worker;
 
 use std::sync::Arc;
 
 pub use acceptor::Acceptor;
 pub use blocking::Blocking;
-pub use calls::Call;
 pub use connection::Connection;
 pub use feeds::{Subscription, Topic, Update};
 use hub::Hub;
 use lines::{Condition, Size};
+pub use served::Call;
 pub(crate) use simulated::SimulatedDriver;
+pub use status::{Changes, Status};
 
 use crate::stats::Stats;
-use crate::{Backing, Buf, ConnectOptions, Error, Result, WorkerReport};
+use crate::{Backing, Buf, ConnectOptions, Result, WorkerReport};
 
 /// An endpoint that runs by itself: on a worker's thread from [`spawn`](Self::spawn), or with the
 /// feature `tokio` as a task from `on_tokio`.
@@ -84,13 +91,14 @@ impl Handle {
     ///
     /// # Errors
     ///
-    /// As [`Endpoint::connect`](crate::Endpoint::connect), and [`Error::Disconnected`] with the
+    /// As [`Endpoint::connect`](crate::Endpoint::connect), and [`Error::Disconnected`](crate::Error::Disconnected) with the
     /// reason if it does not open.
     pub async fn connect(&self, address: impl AsRef<str>) -> Result<Connection> {
         self.connect_with(address, &ConnectOptions::new()).await
     }
 
-    /// As [`connect`](Self::connect), with options other than `reconnect`.
+    /// As [`connect`](Self::connect), with options. Under [`reconnect`](ConnectOptions::reconnect) it waits
+    /// for the first server too, however long that takes.
     ///
     /// # Errors
     ///
@@ -100,14 +108,10 @@ impl Handle {
         address: impl AsRef<str>,
         options: &ConnectOptions,
     ) -> Result<Connection> {
-        if options.reconnect {
-            let why =
-                "a handle's connection cannot reconnect; connect anew, with wait_for_listener";
-            return Err(Error::Invalid(why.to_owned()));
-        }
         let address = address.as_ref().to_owned();
-        let connection =
-            Connection::open(self, None, |endpoint| endpoint.connect_with(address, options))?;
+        let connection = Connection::open(self, None, options.reconnect, |endpoint| {
+            endpoint.connect_with(address, options)
+        })?;
         connection.opened().await?;
         Ok(connection)
     }
@@ -117,7 +121,7 @@ impl Handle {
     ///
     /// # Errors
     ///
-    /// [`Error::TooLarge`] if there never will be.
+    /// [`Error::TooLarge`](crate::Error::TooLarge) if there never will be.
     pub async fn alloc(&self, len: usize) -> Result<Buf> {
         self.hub()
             .until(Condition::Pool(Size::of(len)), |core| Ok(core.endpoint()?.alloc(len)?))

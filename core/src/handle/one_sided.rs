@@ -1,46 +1,29 @@
-//! Windows, and operations on the peer's.
+//! Operations on the peer's windows.
 
 use super::Connection;
 use super::connection::hand_over;
 use super::hub::Core;
 use super::lines::{Condition, Size, Work};
 use super::pending::PendingResult;
-use super::state::Ended;
+use super::waiter::Unfinished;
 use crate::{Buf, Endpoint, Error, Outcome, Payload, Piece, RemoteWindow, Result, Window};
 
 /// The operations are those of [`Endpoint`], with the same errors, and wait for room. One that has
 /// begun goes on if its future is dropped.
 #[allow(clippy::missing_errors_doc)]
 impl Connection {
-    /// The window in the peer's hello, once the connection is open.
-    pub async fn window(&self) -> Result<Option<RemoteWindow>> {
-        self.opened().await?;
-        Ok(self.hub().lock()?.state.inbound(self.id()).hello_window)
-    }
-
-    /// The next further window that the peer opens, with its header, or `None` after a graceful close.
-    pub async fn next_window(&self) -> Result<Option<(RemoteWindow, Vec<u8>)>> {
-        let condition = Condition::Window(self.id());
-        self.hub()
-            .until(condition, |core| {
-                self.shared.try_take(core, |inbound| inbound.windows.pop_front())
-            })
-            .await
-    }
-
-    /// Opens a further window to the peer, until the connection closes.
-    pub async fn send_window(&self, window: &Window, header: &[u8]) -> Result<()> {
-        self.insist(Size::NONE, |endpoint, conn| endpoint.send_window(conn, window, header)).await
-    }
-
     /// Reads `len` bytes at `offset` into a buffer of the pool.
     pub async fn read(&self, window: &RemoteWindow, offset: usize, len: usize) -> Result<Buf> {
         crate::memory::check_range(offset, len, window.size())?;
-        let alloc = |endpoint: &mut Endpoint, conn| {
-            endpoint.connections.usable(conn).and_then(|_| endpoint.alloc(len))
+        let conn = window.conn();
+        let alloc = |core: &mut Core| {
+            self.attempt_on(core, window, |core| {
+                let endpoint = core.endpoint()?;
+                endpoint.connections.usable(conn).and_then(|_| endpoint.alloc(len))
+            })
         };
-        let room = self.shared.room(Work::AllocRead, Size::of(len));
-        let mut into = Some(self.hub().until(room, |core| self.shared.attempt(core, alloc)).await?);
+        let room = Condition::Room(conn, Work::AllocRead, Size::of(len));
+        let mut into = Some(self.hub().until(room, alloc).await?);
         let read = self.operate(Work::Operation, window, |endpoint, token| {
             hand_over(&mut into, |into| endpoint.read(window, offset, into, token))
         });
@@ -61,6 +44,22 @@ impl Connection {
         let mut from = Some(from);
         let write = self.operate(Work::Operation, window, |endpoint, token| {
             hand_over(&mut from, |from| endpoint.write(window, offset, from, token))
+        });
+        write.await.map(drop)
+    }
+
+    /// As [`write`](Self::write), and the peer then gets `notice`, on a handle from
+    /// [`next_notice`](Self::next_notice).
+    pub async fn write_notify(
+        &self,
+        window: &RemoteWindow,
+        offset: usize,
+        from: impl Payload,
+        notice: u32,
+    ) -> Result<()> {
+        let mut from = Some(from);
+        let write = self.operate(Work::Operation, window, |endpoint, token| {
+            hand_over(&mut from, |from| endpoint.write_notify(window, offset, from, notice, token))
         });
         write.await.map(drop)
     }
@@ -116,6 +115,22 @@ impl Connection {
         .map(drop)
     }
 
+    /// Tries `action`, if the window came by this connection. It lasts as long as the leg that brought it.
+    fn attempt_on<T>(
+        &self,
+        core: &mut Core,
+        window: &RemoteWindow,
+        action: impl FnOnce(&mut Core) -> Result<T>,
+    ) -> Result<T, Unfinished> {
+        let (first, conn) = (self.shared.first, window.conn());
+        let inbound = core.state.inbound(first);
+        if inbound.leg(conn).is_none() && conn != inbound.current {
+            let why = "the window came by another connection, or before a reconnect; use it on that one, or get it again";
+            return Err(Error::Denied(why).into());
+        }
+        action(core).map_err(|error| core.state.inbound(first).unfinished_on(conn, error))
+    }
+
     /// A transfer has no outcome.
     async fn operate(
         &self,
@@ -123,20 +138,14 @@ impl Connection {
         window: &RemoteWindow,
         mut start: impl FnMut(&mut Endpoint, u64) -> Result<()>,
     ) -> Result<Option<Outcome>> {
-        if window.conn() != self.id() {
-            return Err(Error::Denied("the window came by another connection; use it on that one"));
-        }
         let mut pending = PendingResult::new(self.hub());
         let attempt = |core: &mut Core| {
-            let begun =
-                pending.begin(core, |endpoint, token| start(endpoint, token).map(|()| None));
-            begun.map_err(|error| core.state.unfinished(self.id(), error))
+            self.attempt_on(core, window, |core| {
+                pending.begin(core, |endpoint, token| start(endpoint, token).map(|()| None))
+            })
         };
-        self.hub().until(self.shared.room(work, Size::NONE), attempt).await?;
-        match pending.result().await? {
-            Ended::OneSided(result) => result,
-            Ended::Call(_) => unreachable!("a token is for one thing"),
-        }
+        self.hub().until(Condition::Room(window.conn(), work, Size::NONE), attempt).await?;
+        pending.one_sided_result().await
     }
 }
 

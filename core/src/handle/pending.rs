@@ -4,7 +4,7 @@ use super::hub::{Core, Hub};
 use super::lines::Condition;
 use super::state::Ended;
 use super::waiter::Unfinished;
-use crate::{CallId, Endpoint, Result};
+use crate::{CallId, Endpoint, Outcome, Result};
 
 /// The claim to one result. Dropping it gives that up, and cancels a call. The endpoint owns all
 /// the memory that is in use, so nothing else needs to wait.
@@ -19,17 +19,17 @@ impl<'a> PendingResult<'a> {
         Self { hub, token: None, call: None }
     }
 
-    /// Has `start` begin something under a fresh token.
+    /// Has `start` begin something under a fresh token, and gives that.
     pub(super) fn begin(
         &mut self,
         core: &mut Core,
         start: impl FnOnce(&mut Endpoint, u64) -> Result<Option<CallId>>,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let (endpoint, state) = core.parts()?;
         let token = state.next_serial();
         (self.call, self.token) = (start(endpoint, token)?, Some(token));
         state.results.insert(token, None);
-        Ok(())
+        Ok(token)
     }
 
     fn take(&mut self, core: &mut Core) -> Option<Ended> {
@@ -41,6 +41,14 @@ impl<'a> PendingResult<'a> {
     pub(super) async fn result(mut self) -> Result<Ended> {
         let (hub, condition) = (self.hub, Condition::Result(self.token.expect("it has begun")));
         hub.until(condition, |core| self.take(core).ok_or(Unfinished::Later)).await
+    }
+
+    /// Only an operation has an outcome.
+    pub(super) async fn one_sided_result(self) -> Result<Option<Outcome>> {
+        match self.result().await? {
+            Ended::OneSided(result) => result,
+            Ended::Call(_) => unreachable!("a token is for one thing"),
+        }
     }
 }
 

@@ -1,77 +1,25 @@
 //! Where the driver files events until a future takes them.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
+
+use slab::Slab;
 
 use super::Update;
+use super::drain::Drain;
+use super::inbound::Inbound;
 use super::lines::{Condition, Lines};
-use super::queue::Queue;
+use super::status::Watcher;
 use super::unread::{CREDIT, Feed};
-use super::waiter::Unfinished;
 use crate::connection::Connections;
 use crate::{
-    CallError, CloseReason, ConnId, Endpoint, Error, Event, KeptMessage, Outcome, Peer,
-    RemoteWindow, Request, Responder, Result, SubscriptionId,
+    CallError, ConnId, Endpoint, Event, KeptMessage, Outcome, Request, Responder, Result,
+    SubscriptionId, Window,
 };
 
-/// With this much unread, a connection is paused until half has been taken.
-pub(super) const MOST_UNREAD: usize = 256;
-/// The cancels that a connection remembers: as many as the default `connection.calls`.
-const MOST_CANCELS: usize = 4096;
 /// The bytes that are moved to the heap at one go, which keeps the poll for a few milliseconds.
 const MOST_MOVED: usize = 8 * CREDIT;
 /// The token of the reminder for [`State::upkeep`]. Other tokens count from 1.
 pub(super) const UPKEEP: u64 = 0;
-
-/// A call of the peer's, less its body.
-pub(super) struct Arrived {
-    pub(super) responder: Responder,
-    pub(super) method: u32,
-    /// Its timeout, as it travels.
-    pub(super) budget: u32,
-}
-
-/// A connection that some handle still has.
-#[derive(Default)]
-pub(super) struct Inbound {
-    /// Known once it has opened.
-    pub(super) peer: Option<Peer>,
-    pub(super) closed: Option<CloseReason>,
-    pub(super) is_peer_draining: bool,
-    pub(super) hello_window: Option<RemoteWindow>,
-    pub(super) messages: Queue<()>,
-    pub(super) calls: Queue<Arrived>,
-    /// It is among the connections that the upkeep looks at.
-    is_listed: bool,
-    pub(super) subscriptions: usize,
-    /// The serial numbers of the latest calls that the peer has given up.
-    cancelled: BTreeSet<u64>,
-    pub(super) windows: VecDeque<(RemoteWindow, Vec<u8>)>,
-    /// What is unread in `messages`, `calls`, `windows` and beyond its subscriptions' credit.
-    pub(super) unread: usize,
-    pub(super) is_paused: bool,
-    /// The peer's answer to a close comes after its messages, so those must be let in.
-    pub(super) is_closing: bool,
-}
-
-impl Inbound {
-    /// Sets aside what is neglected, if this side waits for anything that may lie behind it.
-    fn make_way(
-        &mut self,
-        (conn, connections): (ConnId, &mut Connections),
-        lines: &Lines,
-        bytes: &mut usize,
-    ) {
-        let receives = [Condition::Message, Condition::Call, Condition::Window];
-        let is_waiting = self.is_closing
-            || self.subscriptions > 0
-            || connections.find(conn).is_some_and(|index| connections.slots[index].open_calls > 0)
-            || receives.into_iter().any(|condition| lines.is_awaited(condition(conn)));
-        if is_waiting {
-            self.messages.make_way(connections, bytes);
-            self.calls.make_way(connections, bytes);
-        }
-    }
-}
 
 pub(super) enum Ended {
     /// A scattered transfer has no outcome but its success.
@@ -81,7 +29,16 @@ pub(super) enum Ended {
 
 #[derive(Default)]
 pub(super) struct State {
+    /// By the id of the first leg.
     pub(super) inbound: HashMap<ConnId, Inbound>,
+    /// For each later leg, the first.
+    pub(super) successors: HashMap<ConnId, ConnId>,
+    /// The legs to draining servers, which are closed when they have no call open.
+    pub(super) leaving: Vec<ConnId>,
+    pub(super) watchers: Slab<Watcher>,
+    pub(super) drain: Drain,
+    /// The windows that are being revoked, each with its token.
+    pub(super) revocations: Vec<(Window, u64)>,
     /// By token: the result, once it has come.
     pub(super) results: HashMap<u64, Option<Ended>>,
     pub(super) feeds: HashMap<SubscriptionId, Feed>,
@@ -89,7 +46,7 @@ pub(super) struct State {
     aging: VecDeque<SubscriptionId>,
     /// The connections whose unread messages or calls may be in the way of others.
     backlogged: VecDeque<ConnId>,
-    /// By listener.
+    /// By listener, until it is dropped or the handle drains.
     pub(super) requests: HashMap<u64, VecDeque<Request>>,
     /// Listeners that are being opened, whose requests may come before they are known.
     pub(super) opening: usize,
@@ -109,14 +66,20 @@ impl State {
     }
 
     pub(super) fn needs_upkeep(&self) -> bool {
-        self.lines.needs_upkeep() || !self.aging.is_empty() || !self.backlogged.is_empty()
+        self.lines.needs_upkeep()
+            || !self.aging.is_empty()
+            || !self.backlogged.is_empty()
+            || !self.leaving.is_empty()
+            || matches!(self.drain, Drain::UnderWay { .. })
     }
 
-    /// Sees to turns, updates, messages and calls that nobody takes.
-    fn upkeep(&mut self, connections: &mut Connections) {
+    /// Sees to turns, updates, messages and calls that nobody takes, and to connections that are to be left.
+    fn upkeep(&mut self, endpoint: &mut Endpoint) {
         self.is_upkeep_set = false;
         self.lines.pass_on_unused_turns();
-        self.age_backlogs(connections);
+        self.leave_idle_legs(endpoint);
+        self.advance_drain(endpoint);
+        self.age_backlogs(&mut endpoint.connections);
         let mut moved = 0;
         for _ in 0..self.aging.len() {
             let Some(id) = self.aging.front().copied().filter(|_| moved < MOST_MOVED) else {
@@ -136,9 +99,9 @@ impl State {
             let Some(inbound) = self.inbound.get_mut(conn) else { return false };
             inbound.messages.age();
             inbound.calls.age();
-            inbound.make_way((*conn, connections), &self.lines, &mut bytes);
+            inbound.make_way(connections, &self.lines, &mut bytes);
             let is_charged = inbound.messages.is_charged() || inbound.calls.is_charged();
-            inbound.is_listed = is_charged && inbound.closed.is_none();
+            inbound.is_listed = is_charged && inbound.closed().is_none();
             inbound.is_listed
         });
         // So that the same one is not always first to copy.
@@ -146,72 +109,52 @@ impl State {
     }
 
     /// A message or a call of this length has just been queued.
-    fn on_queued(&mut self, connections: &mut Connections, conn: ConnId, len: usize) {
+    pub(super) fn on_queued(&mut self, connections: &mut Connections, conn: ConnId, len: usize) {
         let index = conn.index();
         // Small ones are in nobody's way until they have used up their allowance.
         if len <= connections.slots[index].terms.max_copied && !connections.is_gated(index) {
             return;
         }
-        let inbound = self.inbound.get_mut(&conn).expect("the message is in its queue");
+        let first = self.first_of(conn);
+        let inbound = self.inbound.get_mut(&first).expect("the message is in its queue");
         if inbound.messages.is_neglected() || inbound.calls.is_neglected() {
-            inbound.make_way((conn, connections), &self.lines, &mut { CREDIT });
+            inbound.make_way(connections, &self.lines, &mut { CREDIT });
         }
         if !std::mem::replace(&mut inbound.is_listed, true) {
-            self.backlogged.push_back(conn);
+            self.backlogged.push_back(first);
         }
     }
 
-    fn ring_alarm(&mut self, token: u64) {
+    pub(super) fn ring_alarm(&mut self, token: u64) {
         self.alarms
             .remove(&token)
             .into_iter()
             .for_each(|condition| self.lines.wake((condition, token)));
     }
 
-    pub(super) fn is_cancelled(&self, call: Responder) -> bool {
-        self.inbound
-            .get(&call.conn())
-            .is_some_and(|inbound| inbound.cancelled.contains(&call.0.serial))
-    }
-
-    pub(super) fn inbound(&mut self, conn: ConnId) -> &mut Inbound {
-        self.inbound.get_mut(&conn).expect("it lasts as long as its handles")
-    }
-
-    /// What a refusal on this connection means to a future.
-    pub(super) fn unfinished(&mut self, conn: ConnId, error: Error) -> Unfinished {
-        match (error, &self.inbound(conn).closed) {
-            (Error::Closed, Some(reason)) => Error::Disconnected(Box::new(reason.clone())).into(),
-            (error, _) => error.into(),
-        }
+    pub(super) fn inbound(&mut self, first: ConnId) -> &mut Inbound {
+        self.inbound.get_mut(&first).expect("it lasts as long as its handles")
     }
 
     pub(super) fn file(&mut self, endpoint: &mut Endpoint, event: Event<'_>) {
         match event {
             Event::Message(message) => {
                 let (conn, len) = (message.conn(), message.len());
-                if let Some(inbound) = self.arrival(endpoint, conn, Condition::Message(conn)) {
+                if let Some(inbound) = self.arrival(endpoint, conn, Condition::Message) {
                     inbound.messages.push(endpoint.keep(message), ());
                     self.on_queued(&mut endpoint.connections, conn, len);
                 }
             }
-            Event::Call { responder, method, body } => {
-                let (conn, len) = (responder.conn(), body.len());
-                if let Some(inbound) = self.arrival(endpoint, conn, Condition::Call(conn)) {
-                    let budget = endpoint.connections.slots[conn.index()].last_call.unwrap_or(0);
-                    inbound.calls.push(endpoint.keep(body), Arrived { responder, method, budget });
-                    self.on_queued(&mut endpoint.connections, conn, len);
-                }
+            Event::Call { responder, method, body, .. } => {
+                self.on_call(endpoint, responder, method, body)
             }
             Event::Cancelled { responder } => self.on_cancelled(responder),
             Event::Window { window, header } => {
-                if let Some(inbound) =
-                    self.arrival(endpoint, window.conn(), Condition::Window(window.conn()))
-                {
+                if let Some(inbound) = self.arrival(endpoint, window.conn(), Condition::Window) {
                     inbound.windows.push_back((window, header.to_vec()));
                 }
             }
-            Event::Response { token: UPKEEP, .. } => self.upkeep(&mut endpoint.connections),
+            Event::Response { token: UPKEEP, .. } => self.upkeep(endpoint),
             Event::Response { call, token, .. } if call.conn() == ConnId::NONE => {
                 self.ring_alarm(token)
             }
@@ -246,50 +189,35 @@ impl State {
                     self.lines.wake_first(Condition::Request(listener));
                 }
             }
-            Event::Connected { conn, window } => {
-                self.inbound.entry(conn).and_modify(|inbound| {
-                    (inbound.peer, inbound.hello_window) = (endpoint.peer(conn).cloned(), window)
-                });
-                self.lines.wake_first(Condition::Standing(conn));
+            Event::Notified { conn, notice } => self.on_notice(endpoint, conn, notice),
+            Event::Revoked { window, result } => self.on_revoked(&window, result),
+            Event::Connected { conn, window } => self.on_connected(endpoint, conn, window),
+            Event::Draining { conn } => self.on_draining(endpoint, conn),
+            Event::Closed { conn, reason, successor } => {
+                self.note_close_for_drain(&reason);
+                self.on_closed(endpoint, conn, reason, successor);
             }
-            Event::Draining { conn } => {
-                self.inbound.entry(conn).and_modify(|inbound| inbound.is_peer_draining = true);
-                self.lines.wake_first(Condition::Draining(conn));
-            }
-            Event::Closed { conn, reason, .. } => {
-                self.inbound.entry(conn).and_modify(|inbound| inbound.closed = Some(reason));
-                for condition in [
-                    Condition::Standing,
-                    Condition::Draining,
-                    Condition::Message,
-                    Condition::Call,
-                    Condition::Window,
-                ] {
-                    self.lines.wake_first(condition(conn));
-                }
-                self.lines.wake_for_room(conn);
-            }
-            Event::Writable { conn } => self.lines.wake_for_room(conn),
+            Event::DrainBegun { .. } => self.on_drain_begun(endpoint),
+            Event::Drained => self.on_drained(),
+            Event::Writable { conn } => self.wake_for_room(conn, self.first_of(conn)),
             Event::PoolReady => self.lines.wake_for_pool(),
             Event::TopicReady { topic } => self.lines.wake_for_topic(topic),
             _ => {}
         }
     }
 
-    /// Counts one more unread item, unless nobody has the connection any more.
-    fn arrival(
+    /// Counts one more unread item on a leg, and wakes who waits for one of that kind, unless nobody
+    /// has the connection any more.
+    pub(super) fn arrival(
         &mut self,
         endpoint: &mut Endpoint,
         conn: ConnId,
-        condition: Condition,
+        condition: impl FnOnce(ConnId) -> Condition,
     ) -> Option<&mut Inbound> {
-        self.lines.wake_first(condition);
-        let inbound = self.inbound.get_mut(&conn)?;
-        inbound.unread += 1;
-        if inbound.unread >= MOST_UNREAD && !inbound.is_closing {
-            inbound.is_paused = true;
-            endpoint.pause(conn);
-        }
+        let first = self.first_of(conn);
+        self.lines.wake_first(condition(first));
+        let inbound = self.inbound.get_mut(&first)?;
+        inbound.note_arrival(endpoint, conn);
         Some(inbound)
     }
 
@@ -304,21 +232,12 @@ impl State {
         }
         match is_within_credit {
             true => self.lines.wake_first(Condition::Update(id)),
-            false => _ = self.arrival(endpoint, id.conn(), Condition::Update(id)),
+            false => _ = self.arrival(endpoint, id.conn(), |_| Condition::Update(id)),
         }
-    }
-
-    fn on_cancelled(&mut self, call: Responder) {
-        let Some(Inbound { cancelled, .. }) = self.inbound.get_mut(&call.conn()) else { return };
-        cancelled.insert(call.0.serial);
-        if cancelled.len() > MOST_CANCELS {
-            cancelled.pop_first();
-        }
-        self.answering.get(&call).copied().into_iter().for_each(|token| self.ring_alarm(token));
     }
 
     /// A result that nobody waits for any more is dropped.
-    fn end(&mut self, token: u64, result: impl FnOnce() -> Ended) {
+    pub(super) fn end(&mut self, token: u64, result: impl FnOnce() -> Ended) {
         if let Some(ended) = self.results.get_mut(&token) {
             *ended = Some(result());
             self.lines.wake_first(Condition::Result(token));

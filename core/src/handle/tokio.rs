@@ -135,7 +135,7 @@ impl Stream for Connection {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { shared, polled } = &mut *self;
-        polled.poll_next(cx, Condition::Message(shared.id), |core| shared.try_recv(core))
+        polled.poll_next(cx, Condition::Message(shared.first), |core| shared.try_recv(core))
     }
 }
 
@@ -166,7 +166,7 @@ impl Sink<Bytes> for Connection {
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.as_mut().poll_flush(cx))?;
         let Self { shared, polled } = &mut *self;
-        polled.sending.poll(cx, Condition::Standing(shared.id), |core, _| shared.try_close(core))
+        polled.sending.poll(cx, Condition::Standing(shared.first), |core, _| shared.try_close(core))
     }
 }
 

@@ -23,6 +23,7 @@ pub(crate) mod kind {
     pub const END: u8 = 10;
     /// Since version 2.
     pub const CREDIT: u8 = 11;
+    pub const LAST_CALL: u8 = 32;
     /// In version 2, a receiver ignores the kinds from here on that it does not know.
     pub const FIRST_OPTIONAL: u8 = 128;
 }

@@ -2,6 +2,7 @@
 //! events. These tests run in parallel, and all at the same addresses.
 
 mod calls;
+mod handles;
 mod overload;
 mod services;
 mod topics;

@@ -120,30 +120,6 @@ fn unread_updates_leave_the_connection_loans_for_other_messages() {
 }
 
 #[test]
-fn every_task_that_waits_for_a_peers_drain_is_told() {
-    let mut sim = Simulation::new().unwrap();
-    let server = sim.start(&config(""), |_| Probe::default()).unwrap();
-    let (client, handle) = sim.start_handle(&config("")).unwrap();
-    sim.listen(server, ADDRESS).unwrap();
-    let [conn, aborted] =
-        [(); 2].map(|()| sim.block_on(SECOND, handle.connect(ADDRESS)).unwrap().unwrap());
-    let waits = [(); 2].map(|()| {
-        let conn = conn.clone();
-        sim.spawner(client).spawn(async move { conn.draining().await })
-    });
-    assert!(sim.block_on(SECOND, conn.draining()).is_err());
-    aborted.abort();
-    assert!(matches!(sim.block_on(SECOND, aborted.draining()), Ok(Err(Error::Disconnected(_)))));
-
-    sim.drain(server, HOUR);
-    sim.settle();
-    waits.into_iter().for_each(|wait| wait.take().unwrap().unwrap());
-    drop(conn);
-    sim.advance(SECOND);
-    assert!(!sim.is_running(server));
-}
-
-#[test]
 fn an_explicit_allowance_holds_beside_others_until_the_reserve() {
     let (mut sim, server, client, conns) = fan(&config("connection.loan_bytes = '1500KiB'"), 3);
     sim.stall(client);

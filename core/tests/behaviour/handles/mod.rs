@@ -3,7 +3,9 @@
 mod dropping;
 #[cfg(feature = "tokio")]
 mod on_tokio;
+mod reconnecting;
 mod unread;
+mod windows;
 
 use std::time::Duration;
 
@@ -25,7 +27,9 @@ mod own {
 }
 
 pub fn tests() -> Vec<Test> {
-    let mut all = [own::tests(), dropping::tests(), unread::tests()].concat();
+    let mut all =
+        [own::tests(), dropping::tests(), reconnecting::tests(), unread::tests(), windows::tests()]
+            .concat();
     #[cfg(feature = "tokio")]
     all.extend(on_tokio::tests());
     all.sort_by_key(|(name, ..)| *name);

@@ -18,7 +18,7 @@ const LARGE: usize = 100 * KIB;
 const TIGHT: &str = "connection.loan_bytes=1KiB";
 
 /// The neglectful side of a connection, and the other with its handle.
-fn pair(net: &Net, settings: &str) -> (Connection, Connection, Handle) {
+pub(super) fn pair(net: &Net, settings: &str) -> (Connection, Connection, Handle) {
     let (ours, theirs) = (sleeping(settings), sleeping(""));
     let acceptor = theirs.listen(net.address()).unwrap();
     std::thread::scope(|scope| {
