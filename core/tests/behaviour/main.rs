@@ -40,6 +40,7 @@ mod names;
 mod one_sided;
 mod overload;
 mod redirecting;
+mod services;
 mod soak;
 mod soundness;
 mod streams;
@@ -66,6 +67,7 @@ fn main() {
         grpc::tests(),
         counters::tests(),
         examples::tests(),
+        services::tests(),
         connecting::tests(),
         redirecting::tests(),
         workers::tests(),
