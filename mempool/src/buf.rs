@@ -24,6 +24,7 @@ pub struct SharedBuf {
     len: usize,
     /// The block's number, and [`SLICED`].
     block: u32,
+    /// The block's size, which is 0 only for bytes on the heap.
     granules: u32,
 }
 
@@ -50,7 +51,7 @@ unsafe impl Sync for SharedBuf {}
 impl Buf {
     /// `block` must be freshly allocated, and cover `len` bytes at `offset`.
     pub(crate) fn new(pool: Arc<Shared>, block: u32, offset: usize, len: usize) -> Self {
-        let start = pool.region.mapping().as_ptr().wrapping_add(offset);
+        let start = pool.start().wrapping_add(offset);
         Self(SharedBuf { pool, start, len, block, granules: len.div_ceil(GRANULE).max(1) as u32 })
     }
 
@@ -64,11 +65,10 @@ impl Buf {
         self.0.granules
     }
 
-    /// The same block afresh. It must cover `len` bytes at `offset`.
+    /// The same block afresh. It must cover `len` bytes at `start`.
     #[inline]
-    pub(crate) fn covering(mut self, offset: usize, len: usize) -> Self {
-        (self.0.start, self.0.len) =
-            (self.0.pool.region.mapping().as_ptr().wrapping_add(offset), len);
+    pub(crate) fn covering(mut self, start: *mut u8, len: usize) -> Self {
+        (self.0.start, self.0.len) = (start, len);
         self.0.block = self.block();
         self
     }
@@ -77,6 +77,12 @@ impl Buf {
     #[inline]
     pub fn extent(&self) -> Extent {
         self.0.extent()
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn pool_id(&self) -> usize {
+        self.0.pool_id()
     }
 
     /// Shortens the buffer to at most `len` bytes.
@@ -93,6 +99,27 @@ impl Buf {
 }
 
 impl SharedBuf {
+    /// Bytes that are in no pool. No pool thaws them, so they are never written.
+    #[doc(hidden)]
+    pub fn on_heap(bytes: Vec<u8>) -> Self {
+        let len = bytes.len();
+        let pool = Arc::new(Shared::on_heap(bytes));
+        Self { start: pool.start(), pool, len, block: 0, granules: 0 }
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_on_heap(&self) -> bool {
+        self.granules == 0
+    }
+
+    /// As [`Pool::id`](crate::Pool::id).
+    #[doc(hidden)]
+    #[inline]
+    pub fn pool_id(&self) -> usize {
+        Arc::as_ptr(&self.pool).addr()
+    }
+
     /// Another handle to a part of the same bytes.
     ///
     /// # Panics

@@ -21,7 +21,7 @@ const TABLE_BYTES_PER_BUFFER: usize = 24;
 
 /// What a pool shares with its buffers, which may outlive it.
 pub(crate) struct Shared {
-    pub(crate) region: Region,
+    memory: Memory,
     /// For each block, how many handles to it exist once it is frozen.
     pub(crate) sharers: Box<[AtomicU32]>,
     returned: ArrayQueue<u32>,
@@ -30,7 +30,38 @@ pub(crate) struct Shared {
     waker: Option<Waker>,
 }
 
+/// What keeps the buffers' bytes valid.
+enum Memory {
+    Region(Arc<Region>),
+    /// One buffer's, which belongs to no pool.
+    Heap(Vec<u8>),
+}
+
 impl Shared {
+    /// For one block, numbered 0.
+    pub(crate) fn on_heap(bytes: Vec<u8>) -> Self {
+        Self::new(Memory::Heap(bytes), 1, 1, None)
+    }
+
+    fn new(memory: Memory, blocks: usize, buffers: usize, waker: Option<Waker>) -> Self {
+        Self {
+            memory,
+            sharers: (0..blocks).map(|_| AtomicU32::new(1)).collect(),
+            returned: ArrayQueue::new(buffers),
+            usage: Usage::default(),
+            awaited: AtomicBool::new(false),
+            waker,
+        }
+    }
+
+    /// Its memory's first byte.
+    pub(crate) fn start(&self) -> *mut u8 {
+        match &self.memory {
+            Memory::Region(region) => region.mapping().as_ptr(),
+            Memory::Heap(bytes) => bytes.as_ptr().cast_mut(),
+        }
+    }
+
     pub(crate) fn give_back(&self, block: u32, granules: u32) {
         self.usage.note_dropped(granules);
         let pushed = self.returned.push(block);
@@ -56,6 +87,7 @@ impl Shared {
 pub struct Pool {
     allocator: Allocator,
     shared: Arc<Shared>,
+    region: Arc<Region>,
     /// Free, but still allocated. The latest is last.
     recycled: Vec<Buf>,
     starved: bool,
@@ -83,16 +115,11 @@ impl Pool {
         let buffers = (size >> 10).clamp(1 << 10, 1 << 20);
         check_memory(buffers * TABLE_BYTES_PER_BUFFER)?;
         let allocator = Allocator::new((size / GRANULE) as u32, buffers);
-        let shared = Arc::new(Shared {
-            region,
-            sharers: (0..allocator.block_count()).map(|_| AtomicU32::new(1)).collect(),
-            returned: ArrayQueue::new(buffers),
-            usage: Usage::default(),
-            awaited: AtomicBool::new(false),
-            waker,
-        });
+        let region = Arc::new(region);
+        let memory = Memory::Region(region.clone());
+        let shared = Arc::new(Shared::new(memory, allocator.block_count(), buffers, waker));
         let recycled = Vec::with_capacity(RECYCLED);
-        Ok(Self { allocator, shared, recycled, starved: false, recovered: false })
+        Ok(Self { allocator, shared, region, recycled, starved: false, recovered: false })
     }
 
     /// A buffer of `len` bytes, aligned to 64, or `None` if there is no room now. It holds
@@ -102,7 +129,7 @@ impl Pool {
         if let Some(buf) = self.reuse()
             && let Some(offset) = self.allocator.offset_if_sized_for(buf.block(), len)
         {
-            return Some(buf.covering(offset, len));
+            return Some(buf.covering(self.region.mapping().as_ptr().wrapping_add(offset), len));
         }
         self.cut(len)
     }
@@ -161,6 +188,13 @@ impl Pool {
         self.allocator.block_count()
     }
 
+    /// No other pool has the same while this one or any of its buffers exists.
+    #[doc(hidden)]
+    #[inline]
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.shared).addr()
+    }
+
     fn collect_all(&mut self) {
         while self.reuse().is_some() {}
         self.collect(usize::MAX);
@@ -200,25 +234,24 @@ impl Pool {
     /// The size in bytes.
     #[inline]
     pub fn size(&self) -> usize {
-        self.shared.region.mapping().size()
+        self.region.mapping().size()
     }
 
     /// What was obtained.
     pub fn backing(&self) -> Backing {
-        self.shared.region.backing()
+        self.region.backing()
     }
 
     /// Where `bytes` start within this pool, or `None` if they are elsewhere.
     #[inline]
     pub fn offset_of(&self, bytes: &[u8]) -> Option<usize> {
-        let offset =
-            bytes.as_ptr().addr().checked_sub(self.shared.region.mapping().as_ptr().addr())?;
+        let offset = bytes.as_ptr().addr().checked_sub(self.region.mapping().as_ptr().addr())?;
         (offset < self.size()).then_some(offset)
     }
 
     /// A handle for registering the memory with a device or passing it to a peer.
     pub fn memory(&self) -> PoolMemory {
-        PoolMemory(self.shared.clone())
+        PoolMemory(self.region.clone())
     }
 }
 
@@ -236,27 +269,27 @@ impl fmt::Debug for Pool {
 
 /// Keeps a pool's memory mapped, and says where it is.
 #[derive(Clone)]
-pub struct PoolMemory(Arc<Shared>);
+pub struct PoolMemory(Arc<Region>);
 
 impl PoolMemory {
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.region.mapping().as_ptr()
+        self.0.mapping().as_ptr()
     }
 
     /// The size in bytes.
     pub fn size(&self) -> usize {
-        self.0.region.mapping().size()
+        self.0.mapping().size()
     }
 
     /// The descriptor, which is sealed so that it can only be read.
     pub fn file(&self) -> Arc<OwnedFd> {
-        self.0.region.file()
+        self.0.file()
     }
 }
 
 impl fmt::Debug for PoolMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.region.mapping().fmt(f)
+        self.0.mapping().fmt(f)
     }
 }

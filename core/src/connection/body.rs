@@ -55,9 +55,9 @@ pub(crate) trait Body: Sized {
         Claim::new(holding, self.max_len(), Source::FreeSpace)
     }
 
-    fn into_buffer(self, pool: &mut Pool) -> Result<SharedBuf, Self> {
-        let Some(mut buf) = pool.alloc(self.max_len()) else { return Err(self) };
-        let len = self.write(&mut buf, pool);
+    fn into_buffer(self, account: &mut Account) -> Result<SharedBuf, Self> {
+        let Some(mut buf) = account.pool.alloc(self.max_len()) else { return Err(self) };
+        let len = self.write(&mut buf, &mut account.pool);
         buf.truncate(len);
         Ok(buf.freeze())
     }
@@ -93,7 +93,7 @@ impl<F: FnOnce(&mut [u8]) -> usize> Body for Encoded<F> {
     }
 }
 
-/// A buffer that is handed over.
+/// A buffer or a received message that is handed over.
 impl<B: Payload> Body for B {
     #[inline(always)]
     fn max_len(&self) -> usize {
@@ -102,24 +102,24 @@ impl<B: Payload> Body for B {
 
     #[inline(always)]
     fn check(&self, account: &Account) -> Result<()> {
-        account.check_own(self.as_ref())
+        account.check_own(self)
     }
 
     #[inline(always)]
     fn claim(&self, holding: Holding, account: &Account) -> Claim {
-        account.claim_for(holding, self.pool_extent())
+        account.claim_for_payload(holding, self)
     }
 
     #[inline(always)]
     fn write(self, space: &mut [u8], pool: &mut Pool) -> usize {
         let len = self.as_ref().write(space, pool);
-        pool.recycle(self.into());
+        self.release(pool);
         len
     }
 
     #[inline(always)]
-    fn into_buffer(self, _pool: &mut Pool) -> Result<SharedBuf, Self> {
-        Ok(self.into())
+    fn into_buffer(self, account: &mut Account) -> Result<SharedBuf, Self> {
+        self.into_pool(account)
     }
 }
 
@@ -139,7 +139,7 @@ impl Body for &SharedBuf {
         account.claim_for(holding, self.extent())
     }
 
-    fn into_buffer(self, _pool: &mut Pool) -> Result<SharedBuf, Self> {
+    fn into_buffer(self, _account: &mut Account) -> Result<SharedBuf, Self> {
         Ok(self.clone())
     }
 }

@@ -7,18 +7,20 @@
 use std::fmt;
 use std::ops::Deref;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use smallvec::SmallVec;
 
 use super::Connections;
-use crate::ConnId;
-use crate::memory::{Charged, Holding, Receipt};
+use crate::memory::{Charged, Holding, Receipt, Spare};
 use crate::transport::Lease;
 use crate::wire::frame::MAX_HEADER;
+use crate::{Buf, ConnId, SharedBuf};
 
 /// A received message, read in place. It derefs to its body.
 ///
 /// It lasts until the handler returns. [`Endpoint::keep`](crate::Endpoint::keep) makes it last longer.
+/// It can be [forwarded](crate::Payload) wherever a buffer can be sent.
 pub struct Message<'a> {
     conn: ConnId,
     header: &'a [u8],
@@ -77,6 +79,25 @@ impl<'a> Message<'a> {
     pub fn header(&self) -> &[u8] {
         self.header
     }
+
+    /// The buffer that it was fetched into.
+    #[inline(always)]
+    pub(super) fn buffer(&self) -> Option<&Buf> {
+        self.fetched.as_deref()?.as_ref().map(|charged| &charged.buf)
+    }
+
+    /// Takes that buffer, and ends its connection's charge.
+    pub(super) fn into_buffer(mut self) -> Result<SharedBuf, Self> {
+        let fetched = self.fetched.as_deref_mut().and_then(Option::take);
+        fetched.map(|charged| charged.buf.freeze()).ok_or(self)
+    }
+}
+
+impl AsRef<[u8]> for Message<'_> {
+    #[inline(always)]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
 }
 
 impl fmt::Debug for Message<'_> {
@@ -98,16 +119,22 @@ impl Deref for Message<'_> {
 /// A message that can be held for any time, on any thread, even after its endpoint has gone.
 ///
 /// While a connection has more kept than its allowance, its sender is held back.
+/// It can be [forwarded](crate::Payload) wherever a buffer can be sent.
 #[derive(derive_more::Debug)]
 #[debug("KeptMessage({} bytes on {conn})", self.len())]
 pub struct KeptMessage {
     conn: ConnId,
     header: SmallVec<[u8; MAX_HEADER]>,
     body: KeptBody,
+    pub(super) spare: OnceLock<Spare>,
 }
 
 enum KeptBody {
-    Pooled(Charged),
+    /// The receipt is first, as in [`Charged`].
+    Pooled {
+        receipt: Receipt,
+        buf: SharedBuf,
+    },
     /// The lease is before the receipt, so that the worker is woken only once it has been let go.
     Leased {
         bytes: NonNull<[u8]>,
@@ -118,6 +145,12 @@ enum KeptBody {
         bytes: Box<[u8]>,
         receipt: Option<Receipt>,
     },
+}
+
+impl KeptBody {
+    fn pooled(Charged { receipt, buf }: Charged) -> Self {
+        Self::Pooled { receipt: receipt.keep(buf.len()), buf: buf.freeze() }
+    }
 }
 
 // SAFETY: a leased body is only read, and its lease keeps it valid on any thread.
@@ -138,7 +171,26 @@ impl KeptMessage {
 
     pub(crate) fn empty(conn: ConnId) -> Self {
         let body = KeptBody::Heap { bytes: [].into(), receipt: None };
-        Self { conn, header: SmallVec::new(), body }
+        Self { conn, header: SmallVec::new(), body, spare: OnceLock::new() }
+    }
+
+    /// Its buffer in the pool of the endpoint that received it.
+    #[inline]
+    pub(super) fn buffer(&self) -> Option<&SharedBuf> {
+        if let KeptBody::Pooled { buf, .. } = &self.body { Some(buf) } else { None }
+    }
+
+    /// Takes that buffer, and ends its connection's charge.
+    #[expect(clippy::result_large_err, reason = "a refusal gives the message back")]
+    pub(super) fn into_buffer(self) -> Result<SharedBuf, Self> {
+        if let KeptBody::Pooled { buf, .. } = self.body { Ok(buf) } else { Err(self) }
+    }
+
+    /// Another handle to that buffer, for other connections to be charged for.
+    pub(super) fn share_buffer(&self) -> Option<SharedBuf> {
+        let KeptBody::Pooled { receipt, buf } = &self.body else { return None };
+        receipt.share();
+        Some(buf.clone())
     }
 
     /// Whether it lies in its sender's pool.
@@ -153,7 +205,7 @@ impl KeptMessage {
 
     /// The bytes that it takes of this side's pool.
     pub(crate) fn pooled_len(&self) -> usize {
-        if matches!(self.body, KeptBody::Pooled(_)) { self.len() } else { 0 }
+        self.buffer().map_or(0, |buf| buf.len())
     }
 
     /// Lets go of its memory in either side's pool, and of the charge for that.
@@ -168,7 +220,7 @@ impl Deref for KeptMessage {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.body {
-            KeptBody::Pooled(charged) => &charged.buf,
+            KeptBody::Pooled { buf, .. } => buf,
             KeptBody::Heap { bytes, .. } => bytes,
             // SAFETY: see the invariant.
             KeptBody::Leased { bytes, .. } => unsafe { bytes.as_ref() },
@@ -197,20 +249,19 @@ impl Connections {
                     .expect("it is on loan"),
                 _receipt: Receipt::at_sender(&conn.holdings).keep(len),
             },
-            Some(Some(Charged { receipt, buf })) => {
-                KeptBody::Pooled(Charged { receipt: receipt.keep(len), buf })
-            }
+            Some(Some(charged)) => KeptBody::pooled(charged),
             None => self.copy_small(index, &message),
         };
-        KeptMessage { conn: message.conn, header: SmallVec::from_slice(message.header), body }
+        let header = SmallVec::from_slice(message.header);
+        KeptMessage { conn: message.conn, header, body, spare: OnceLock::new() }
     }
 
     fn copy_small(&mut self, index: usize, bytes: &[u8]) -> KeptBody {
         let (holdings, len) = (&self.slots[index].holdings, bytes.len());
         let copy = match self.account.take(holdings, Holding::Copied, len) {
-            Some(Charged { receipt, mut buf }) => {
-                buf.copy_from_slice(bytes);
-                KeptBody::Pooled(Charged { receipt: receipt.keep(len), buf })
+            Some(mut charged) => {
+                charged.buf.copy_from_slice(bytes);
+                KeptBody::pooled(charged)
             }
             None => KeptBody::Heap {
                 bytes: bytes.into(),

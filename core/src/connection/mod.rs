@@ -9,6 +9,7 @@ mod closing;
 mod deadlines;
 mod drain;
 mod event;
+mod forward;
 mod grants;
 mod intake;
 mod message;
@@ -41,7 +42,7 @@ use timing::Timing;
 use crate::control::EndpointRef;
 use crate::memory::Account;
 use crate::transport::AnyLink;
-use crate::{Buf, ConnId, Error, Result};
+use crate::{Buf, ConnId, Error, Payload, Refused, Result, SharedBuf};
 
 /// The connections of one endpoint, each in a slot, and what they share.
 pub(crate) struct Connections {
@@ -122,5 +123,14 @@ impl Connections {
         self.check_origin()?;
         self.account.check_len(len)?;
         self.account.pool.alloc(len).ok_or_else(|| self.refuse_alloc())
+    }
+
+    /// A payload as a buffer of the application's, which a copy may have to be allocated for.
+    #[inline(always)]
+    pub(crate) fn take_payload<B: Payload>(&mut self, body: B) -> Result<SharedBuf, Refused<B>> {
+        body.into_pool(&mut self.account).map_err(|body| {
+            let too_large = self.account.check_len(body.as_ref().len()).err();
+            Refused { error: too_large.unwrap_or_else(|| self.refuse_alloc()), buf: body }
+        })
     }
 }

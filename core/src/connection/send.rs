@@ -254,7 +254,7 @@ impl Connections {
             if let Err(shortage) = account.admit(holdings, claim) {
                 return Err((Obstacle::Account(claim, shortage), body));
             }
-            let buf = body.into_buffer(&mut account.pool);
+            let buf = body.into_buffer(account);
             let buf = buf.map_err(|body| (Obstacle::Account(claim, Shortage::Pool), body))?;
             account.charge(holdings, Holding::Queued, &buf);
             Content::Pooled(buf)
@@ -310,7 +310,7 @@ impl Connection {
         if let Err(obstacle) = self.admit_loan(account, claim) {
             return Err((obstacle, body));
         }
-        let buf = body.into_buffer(&mut account.pool);
+        let buf = body.into_buffer(account);
         let buf = buf.map_err(|body| (Obstacle::Account(claim, Shortage::Pool), body))?;
         self.put_buffer(header, buf, account);
         Ok(())

@@ -58,7 +58,7 @@ impl Endpoint {
     }
 
     /// Sends a buffer from this endpoint's pool. A large one is never copied by a CPU, and returns
-    /// to the pool when the peer has finished with it.
+    /// to the pool when the peer has finished with it. It also [forwards](Payload) a received message.
     ///
     /// # Errors
     ///

@@ -4,7 +4,7 @@ use super::Endpoint;
 #[cfg(doc)]
 use crate::Event;
 use crate::base::MAX_MESSAGE;
-use crate::connection::Wants;
+use crate::connection::{Connections, Wants};
 use crate::memory::{Direction, Transfer, check_range, check_word};
 use crate::transport::{Action, Link, Operation, dispatch};
 use crate::{
@@ -30,11 +30,13 @@ impl Endpoint {
         into: Buf,
         token: u64,
     ) -> Result<(), Refused<Buf>> {
-        self.copy((window, offset, token), into, Rights::READ, None, Action::Read)
+        self.copy((window, offset, token), into, Rights::READ, None, |_, into| {
+            Ok(Action::Read(into))
+        })
     }
 
     /// Writes `from` into the window at `offset`. The peer is not told, and a card may place the
-    /// bytes in any order.
+    /// bytes in any order. A received message that has to be copied may get [`Error::PoolEmpty`].
     #[inline]
     pub fn write<B: Payload>(
         &mut self,
@@ -43,9 +45,7 @@ impl Endpoint {
         from: B,
         token: u64,
     ) -> Result<(), Refused<B>> {
-        self.copy((window, offset, token), from, Rights::WRITE, None, |from| {
-            Action::Write(from.into())
-        })
+        self.copy((window, offset, token), from, Rights::WRITE, None, write_action)
     }
 
     /// As [`write`](Self::write), and once every byte has landed the peer gets
@@ -58,9 +58,7 @@ impl Endpoint {
         notice: u32,
         token: u64,
     ) -> Result<(), Refused<B>> {
-        self.copy((window, offset, token), from, Rights::WRITE, Some(notice), |from| {
-            Action::Write(from.into())
-        })
+        self.copy((window, offset, token), from, Rights::WRITE, Some(notice), write_action)
     }
 
     /// Stores `new` in the 8-byte word at `offset` if that holds `expected`.
@@ -85,6 +83,11 @@ impl Endpoint {
     ) -> Result<()> {
         self.atomic((window, offset, token), Action::FetchAdd(add))
     }
+}
+
+#[inline(always)]
+fn write_action<B: Payload>(connections: &mut Connections, from: B) -> Result<Action, Refused<B>> {
+    connections.take_payload(from).map(Action::Write)
 }
 
 /// Where in which window an operation is, and its token.
@@ -179,25 +182,26 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn copy<B: AsRef<[u8]>>(
+    fn copy<B: Payload>(
         &mut self,
         aim: Aim<'_>,
         buf: B,
         right: Rights,
         notice: Option<u32>,
-        action: impl FnOnce(B) -> Action,
+        action: impl FnOnce(&mut Connections, B) -> Result<Action, Refused<B>>,
     ) -> Result<(), Refused<B>> {
         let ((window, offset, _), len) = (aim, buf.as_ref().len());
         let mut admit = || {
             check_range(offset, len, window.size())?;
             Error::check_len(len, MAX_MESSAGE, "split the operation")?;
-            self.connections.account.check_own(buf.as_ref())?;
+            self.connections.account.check_own(&buf)?;
             self.admit_operation(window, right, notice.is_some())
         };
-        match admit() {
-            Ok(()) => self.start(aim, len, action(buf), notice),
-            Err(error) => return Err(Refused { error, buf }),
+        if let Err(error) = admit() {
+            return Err(Refused { error, buf });
         }
+        let action = action(&mut self.connections, buf)?;
+        self.start(aim, len, action, notice);
         Ok(())
     }
 

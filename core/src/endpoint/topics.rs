@@ -1,6 +1,7 @@
 //! Publishing and subscribing.
 
 use super::Endpoint;
+use crate::memory::Source;
 use crate::{
     ConnId, Lag, Payload, Refused, Result, Subscriber, SubscriptionId, TopicId, TopicOptions,
 };
@@ -27,14 +28,14 @@ impl Endpoint {
     /// [`Error::Closed`] for a closed topic. Nobody was sent anything then.
     #[inline]
     pub fn publish(&mut self, topic: TopicId, body: &[u8]) -> Result<u64> {
-        self.topics.admit(&mut self.connections, topic, body.len())?;
+        self.topics.admit(&mut self.connections, topic, body.len(), Source::Application)?;
         let mut copy = self.alloc(body.len())?;
         copy.copy_from_slice(body);
         Ok(self.topics.publish(&mut self.connections, topic, copy.freeze()))
     }
 
-    /// As [`publish`](Self::publish), for a buffer of this endpoint's pool. A large one is lent to
-    /// every subscriber, and copied for none.
+    /// As [`publish`](Self::publish), for a buffer of this endpoint's pool or a
+    /// [received message](Payload). A large one is lent to every subscriber, and copied for none.
     ///
     /// # Errors
     ///
@@ -44,13 +45,21 @@ impl Endpoint {
         if body.as_ref().is_empty() {
             return self.publish(topic, &[]).map_err(|error| Refused { error, buf: body });
         }
-        let checked = self.connections.account.check_own(body.as_ref());
-        match checked
-            .and_then(|()| self.topics.admit(&mut self.connections, topic, body.as_ref().len()))
+        let Self { connections, topics, .. } = self;
+        let is_received = connections.account.has_received(&body);
+        let source = if is_received { Source::Charged } else { Source::Application };
+        let checked = connections.account.check_own(&body);
+        if let Err(error) =
+            checked.and_then(|()| topics.admit(connections, topic, body.as_ref().len(), source))
         {
-            Ok(()) => Ok(self.topics.publish(&mut self.connections, topic, body.into())),
-            Err(error) => Err(Refused { error, buf: body }),
+            return Err(Refused { error, buf: body });
         }
+        let buf = connections.take_payload(body)?;
+        let transit = is_received.then(|| buf.extent());
+        transit.into_iter().for_each(|extent| connections.account.begin_transit(extent));
+        let sequence = topics.publish(connections, topic, buf);
+        transit.into_iter().for_each(|extent| connections.account.end_transit(extent));
+        Ok(sequence)
     }
 
     /// The topic's subscribers, and how far behind each is.

@@ -9,6 +9,7 @@ use std::task::Waker;
 
 use smallvec::SmallVec;
 
+use crate::memory::Residence;
 use crate::{ConnId, Payload, SubscriptionId, TopicId};
 
 /// What a future waits for. All in one line need the same, so if the first is refused, all would be.
@@ -53,24 +54,24 @@ const EXACT_FROM: usize = 256 << 10;
 /// What a message asks of the pool, so that none waits behind one that asks more.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Size {
-    /// Sending it is what frees its memory, so it must not wait behind one that needs memory.
-    is_handed_over: bool,
+    /// Sending what lies in the pool is what frees it, so it must not wait behind one that needs memory.
+    residence: Residence,
     /// Rounded up by at most a sixteenth, so that messages of mixed lengths stand in few lines.
     len: usize,
 }
 
 impl Size {
-    pub(super) const NONE: Self = Self { is_handed_over: false, len: 0 };
+    pub(super) const NONE: Self = Self { residence: Residence::Outside, len: 0 };
 
     /// Every length that a frame always holds is one size.
     pub(super) fn of(len: usize) -> Self {
         let len = len.max(64);
         let step = if len < EXACT_FROM { 1 << (len.ilog2() - 4) } else { 1 };
-        Self { is_handed_over: false, len: len.next_multiple_of(step) }
+        Self { residence: Residence::Outside, len: len.next_multiple_of(step) }
     }
 
     pub(super) fn of_buffer(buf: &impl Payload) -> Self {
-        Self { is_handed_over: true, ..Self::of(buf.as_ref().len()) }
+        Self { residence: buf.residence(), ..Self::of(buf.as_ref().len()) }
     }
 }
 

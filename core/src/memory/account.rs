@@ -11,10 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use sidelane_mempool::{Extent, Pool, RegionOptions};
 use sidelane_polling::Doorbell;
 
-use super::admission::Limits;
-use super::{Claim, Holding, Holdings, LEAST_CHARGE, Receipt, Shortage, Source, Totals};
+use super::admission::{ALLOWANCE_DIVISOR, Limits};
+use super::{Claim, Holding, Holdings, LEAST_CHARGE, Receipt, Residence, Shortage, Source, Totals};
 use crate::config::Settings;
-use crate::{Buf, Error, Policy, Result, SharedBuf};
+use crate::{Buf, Error, Payload, Policy, Result, SharedBuf};
 
 /// The same for a pool in every process.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -42,6 +42,18 @@ pub(crate) struct Charged {
     pub(crate) buf: Buf,
 }
 
+/// The copy that forwarding a kept message has made, which stays with it for further receivers.
+pub(crate) struct Spare {
+    pub(crate) buf: SharedBuf,
+    totals: Arc<Totals>,
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        self.totals.spare.fetch_sub(self.buf.len(), Relaxed);
+    }
+}
+
 impl Account {
     /// Obtains the pool on the calling thread's NUMA node.
     pub(crate) fn new(settings: &Settings, doorbell: &Arc<Doorbell>) -> Result<Self> {
@@ -66,10 +78,55 @@ impl Account {
         Error::check_len(len, self.limits.pool_size, "raise pool.size")
     }
 
+    /// Fails for another pool's buffer. Any message passes, since it can be copied.
     #[inline]
-    pub(crate) fn check_own(&self, bytes: &[u8]) -> Result<()> {
-        let is_own = bytes.is_empty() || self.pool.offset_of(bytes).is_some();
+    pub(crate) fn check_own(&self, body: &impl Payload) -> Result<()> {
+        let (bytes, is_buffer) = (body.as_ref(), body.residence() == Residence::Buffer);
+        let is_own = !is_buffer || bytes.is_empty() || self.pool.offset_of(bytes).is_some();
         if is_own { Ok(()) } else { Err(Error::ForeignBuffer) }
+    }
+
+    /// Whether it is a message that lies in this pool. Sending it on takes no more of the pool, and
+    /// is what frees it.
+    #[inline(always)]
+    pub(crate) fn has_received(&self, body: &impl Payload) -> bool {
+        body.residence() == Residence::Received(self.pool.id())
+    }
+
+    /// For a payload that is about to go to a connection.
+    #[inline(always)]
+    pub(crate) fn claim_for_payload(&self, holding: Holding, body: &impl Payload) -> Claim {
+        match body.extent_in(&self.pool) {
+            Some(extent) if self.has_received(body) => {
+                Claim::new(holding, extent.bytes, Source::Charged)
+            }
+            Some(extent) => self.claim_for(holding, extent),
+            None => Claim::new(holding, body.as_ref().len(), Source::FreeSpace),
+        }
+    }
+
+    /// Has a buffer count as [charged](Source::Charged) on its way from one connection to others.
+    pub(crate) fn begin_transit(&mut self, extent: Extent) {
+        self.set_block_charge(extent, self.block_charges[extent.block] + extent.block_bytes);
+    }
+
+    pub(crate) fn end_transit(&mut self, extent: Extent) {
+        self.set_block_charge(extent, self.block_charges[extent.block] - extent.block_bytes);
+    }
+
+    pub(crate) fn copy_in(&mut self, bytes: &[u8]) -> Option<SharedBuf> {
+        let mut copy = self.pool.alloc(bytes.len())?;
+        copy.copy_from_slice(bytes);
+        Some(copy.freeze())
+    }
+
+    /// All spares together get one allowance, since a same-host origin is held back by its own pool
+    /// and not by ours.
+    pub(crate) fn spare(&self, copy: &SharedBuf) -> Option<Spare> {
+        (self.totals.spare.load(Relaxed) <= self.limits.pool_size / ALLOWANCE_DIVISOR).then(|| {
+            self.totals.spare.fetch_add(copy.len(), Relaxed);
+            Spare { buf: copy.clone(), totals: self.totals.clone() }
+        })
     }
 
     /// For a buffer of this pool that is about to go to a connection.

@@ -13,7 +13,7 @@ pub(crate) const LEAST_CHARGE: usize = 1 << 10;
 /// `limits.connections`.
 const RESERVE_DIVISOR: usize = 8;
 /// An allowance is at most this part of the pool.
-const ALLOWANCE_DIVISOR: usize = 4;
+pub(super) const ALLOWANCE_DIVISOR: usize = 4;
 /// An allowance falls with this power of the room that is left. A frozen peer never gives back what
 /// it has, so with a power of 1, as in a switch, a dozen in a row would leave nothing. With 5, the
 /// default pool outlasts 32 that are each sent 1 MiB at a time, and thousands with small messages.

@@ -98,6 +98,8 @@ pub(crate) struct Totals {
     /// The charge for what has come from peers.
     incoming: AtomicUsize,
     set_aside: AtomicUsize,
+    /// The length of all [spare copies](super::Spare). They are the application's.
+    pub(super) spare: AtomicUsize,
     /// A bit for each connection that has let go of something that the worker must hear of.
     released: Box<[AtomicU64]>,
     doorbell: Arc<Doorbell>,
@@ -106,8 +108,8 @@ pub(crate) struct Totals {
 impl Totals {
     pub(super) fn new(doorbell: Arc<Doorbell>, slots: usize) -> Arc<Self> {
         let released = (0..slots.div_ceil(64)).map(|_| 0.into()).collect();
-        let (outgoing, padding, incoming, set_aside) = Default::default();
-        Arc::new(Self { outgoing, padding, incoming, set_aside, released, doorbell })
+        let (outgoing, padding, incoming, set_aside, spare) = Default::default();
+        Arc::new(Self { outgoing, padding, incoming, set_aside, spare, released, doorbell })
     }
 
     #[inline]
@@ -146,19 +148,25 @@ pub(crate) struct Receipt {
     charge: usize,
     /// The message's length, once the application keeps it.
     kept: usize,
+    /// Its buffer has gone to other connections too, whose charges stand for it in the total.
+    is_shared: AtomicBool,
 }
 
 impl Receipt {
+    fn new(holdings: &Arc<Holdings>, place: Place, charge: usize) -> Self {
+        Self { holdings: holdings.clone(), place, charge, kept: 0, is_shared: false.into() }
+    }
+
     pub(super) fn in_pool(holdings: &Arc<Holdings>, holding: Holding, charge: usize) -> Self {
         holdings.levels[holding as usize].fetch_add(one_message(charge), Relaxed);
         holdings.totals.incoming.fetch_add(charge, Relaxed);
-        Self { holdings: holdings.clone(), place: Place::Pool(holding), charge, kept: 0 }
+        Self::new(holdings, Place::Pool(holding), charge)
     }
 
     pub(crate) fn on_heap(holdings: &Arc<Holdings>, len: usize) -> Self {
         let charge = len.max(super::LEAST_CHARGE);
         holdings.levels[Holding::Copied as usize].fetch_add(one_message(charge), Relaxed);
-        Self { holdings: holdings.clone(), place: Place::Heap, charge, kept: 0 }
+        Self::new(holdings, Place::Heap, charge)
     }
 
     /// All connections share `budget`, and each gets one more message while it has no more than is left.
@@ -167,12 +175,12 @@ impl Receipt {
         (levels.iter().map(|level| level.load(Relaxed)).sum::<usize>() <= budget).then(|| {
             let charge = len.max(super::LEAST_CHARGE);
             levels.iter().for_each(|level| _ = level.fetch_add(charge, Relaxed));
-            Self { holdings: holdings.clone(), place: Place::Aside, charge, kept: 0 }
+            Self::new(holdings, Place::Aside, charge)
         })
     }
 
     pub(crate) fn at_sender(holdings: &Arc<Holdings>) -> Self {
-        Self { holdings: holdings.clone(), place: Place::Sender, charge: 0, kept: 0 }
+        Self::new(holdings, Place::Sender, 0)
     }
 
     /// Counts its message as kept by the application.
@@ -180,6 +188,14 @@ impl Receipt {
         self.holdings.kept_message_bytes.fetch_add(len, Relaxed);
         self.kept = len;
         self
+    }
+
+    /// For a message in the pool that others are about to be charged for. It still counts towards its
+    /// own connection's allowance, but only once against the pool.
+    pub(crate) fn share(&self) {
+        if !self.is_shared.swap(true, Relaxed) {
+            self.holdings.totals.incoming.fetch_sub(self.charge, SeqCst);
+        }
     }
 }
 
@@ -190,7 +206,9 @@ impl Drop for Receipt {
         kept_message_bytes.fetch_sub(self.kept, Relaxed);
         let holding = match self.place {
             Place::Pool(holding) => {
-                totals.incoming.fetch_sub(self.charge, SeqCst);
+                if !*self.is_shared.get_mut() {
+                    totals.incoming.fetch_sub(self.charge, SeqCst);
+                }
                 Some(holding)
             }
             Place::Heap => Some(Holding::Copied),

@@ -9,11 +9,12 @@ mod remote;
 mod transfer;
 mod window;
 
-pub(crate) use account::{Account, Charged, PoolId, Tab};
+pub(crate) use account::{Account, Charged, PoolId, Spare, Tab};
 pub(crate) use admission::{Claim, LEAST_CHARGE, Shortage, Source, Urgency};
 pub use direct::Direct;
 pub(crate) use holdings::{Holding, Holdings, Receipt, Totals};
 pub use payload::Payload;
+pub(crate) use payload::{Residence, sealed::Sealed};
 pub use remote::RemoteWindow;
 pub use transfer::Piece;
 pub(crate) use transfer::{Direction, Transfer};

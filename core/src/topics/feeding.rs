@@ -163,8 +163,8 @@ impl Topics {
         }
         if self.topics[topic].is_closed {
             self.dismiss(connections, key, Ending::TopicClosed);
-        } else if let Some(len) = self.members[key].holds_back {
-            self.check_holder(connections, key, len)?;
+        } else if let Some((len, source)) = self.members[key].holds_back {
+            self.check_holder(connections, key, len, source)?;
             self.let_topic_go_on(connections, key);
         }
         Ok(())

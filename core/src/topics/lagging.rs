@@ -14,11 +14,12 @@ impl Topics {
         connections: &mut Connections,
         key: usize,
         len: usize,
+        source: Source,
     ) -> Result<(), Option<Need>> {
         let member = &self.members[key];
         let (index, topic) = (member.conn.index(), &self.topics[member.topic]);
         let (conn, is_waiting) = (&connections.slots[index], member.cursor < member.end);
-        let claim = |holding| Claim::new(holding, len, Source::Application);
+        let claim = |holding| Claim::new(holding, len, source);
         if member.lag == Lag::Disconnect {
             // It is ended for its own lag, and not for what others hold of the pool.
             let is_short = !is_waiting

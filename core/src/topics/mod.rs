@@ -19,7 +19,7 @@ use feeding::Line;
 pub use publishing::{Subscriber, TopicOptions};
 use slab::Slab;
 
-use crate::memory::{Claim, LEAST_CHARGE};
+use crate::memory::{Claim, LEAST_CHARGE, Source};
 use crate::{ConnId, Ending, Error, Result, TopicId};
 
 /// The most subscriptions on one connection, in each direction.
@@ -109,7 +109,7 @@ struct Member {
     /// Its place in its connection's `sheddable`.
     age: Option<Index<usize>>,
     /// The length of a message that was refused because of it, for which `TopicReady` is owed.
-    holds_back: Option<usize>,
+    holds_back: Option<(usize, Source)>,
     /// It has skipped up to its cursor, and has yet to be told. Until then it keeps skipping.
     is_skipping: bool,
     /// After a skip it counts as slow, until it has had all its loans back at so many publishes in a row.

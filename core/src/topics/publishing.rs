@@ -4,7 +4,7 @@ use super::backlog::Backlog;
 use super::{Lag, PROBATION, Topic, Topics, check_name};
 use crate::base::next_serial;
 use crate::connection::Connections;
-use crate::memory::Holding;
+use crate::memory::{Holding, Source};
 use crate::{ConnId, Error, Result, SharedBuf, TopicId};
 
 /// How a topic treats subscribers that fall behind.
@@ -130,16 +130,18 @@ impl Topics {
         connections: &mut Connections,
         id: TopicId,
         len: usize,
+        source: Source,
     ) -> Result<()> {
         let topic = self.find(connections, id)?;
         connections.account.check_len(len)?;
         let holders = topic.members.iter().filter(|key| self.members[**key].lag != Lag::Skip);
         let mut holders = holders.take(topic.holders).copied();
-        let Some(key) = holders.find(|key| self.check_holder(connections, *key, len).is_err())
+        let Some(key) =
+            holders.find(|key| self.check_holder(connections, *key, len, source).is_err())
         else {
             return Ok(());
         };
-        self.members[key].holds_back = Some(len);
+        self.members[key].holds_back = Some((len, source));
         self.fall_behind(connections, key);
         Err(Error::Full)
     }

@@ -28,6 +28,7 @@ mod devices;
 mod examples;
 mod fanout;
 mod forks;
+mod forwarding;
 #[cfg(feature = "tonic")]
 mod grpc;
 mod handles;
@@ -58,6 +59,7 @@ fn main() {
         transfers::tests(),
         calls::tests(),
         fanout::tests(),
+        forwarding::tests(),
         handles::tests(),
         overload::tests(),
         streams::tests(),
