@@ -70,7 +70,7 @@ pub use memory::{Direct, Payload, Piece, RemoteWindow, Window};
 pub use runtime::{Context, Handler, Runtime, WorkerReport};
 pub use sidelane_mempool::{self as mempool, Backing, Buf, Pages, Policy, SharedBuf};
 pub use sidelane_polling::{self as polling, Clock, Idle, Mailbox, Stopper};
-pub use topics::{Lag, Subscriber, TopicOptions};
+pub use topics::{Lag, SubscribeOptions, Subscriber, TopicOptions};
 pub use transport::Outcome;
 
 /// The manual's examples, compiled and run with the doc tests.

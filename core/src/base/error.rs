@@ -294,7 +294,7 @@ pub enum Ending {
     #[error("the subscriber ended the subscription")]
     Unsubscribed,
     /// The peer has no topic of that name.
-    #[error("the publisher has no such topic; check the name")]
+    #[error("the publisher has no such topic; check the name, or subscribe with wait_for_topic")]
     NoSuchTopic,
     /// The topic does not let subscribers hold it back.
     #[error("the publisher will not be held back; subscribe with Lag::Skip or Lag::Disconnect")]
@@ -313,4 +313,9 @@ pub enum Ending {
     /// The connection closed. Its own event says why.
     #[error("the connection closed")]
     ConnectionClosed,
+    /// The publisher has only wire version 1, and the subscription needs version 2.
+    #[error(
+        "the publisher is too old for Lag::Latest, history or waiting for a topic; upgrade it, or subscribe without those"
+    )]
+    PublisherTooOld,
 }

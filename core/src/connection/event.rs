@@ -147,6 +147,9 @@ pub enum Event<'a> {
         subscription: SubscriptionId,
         /// From here on, each number comes once and in order, as `Published` or within `Missed`.
         first: u64,
+        /// Names this opening of the topic, to [resume](crate::SubscribeOptions::resume) it. Another
+        /// has numbers of its own. It is 0 from a publisher of wire version 1.
+        instance: u64,
     },
     /// A message of a subscription has arrived.
     #[non_exhaustive]
@@ -158,7 +161,7 @@ pub enum Event<'a> {
         /// The message.
         message: Message<'a>,
     },
-    /// A subscription fell behind under [`Lag::Skip`](crate::Lag::Skip).
+    /// A subscription has skipped, by its [`Lag`](crate::Lag), or starts before the topic's history.
     #[non_exhaustive]
     Missed {
         /// The subscription.

@@ -42,7 +42,7 @@ use timing::Timing;
 use crate::control::EndpointRef;
 use crate::memory::Account;
 use crate::transport::AnyLink;
-use crate::{Buf, ConnId, Error, Payload, Refused, Result, SharedBuf};
+use crate::{ConnId, Error, Payload, Refused, Result, SharedBuf};
 
 /// The connections of one endpoint, each in a slot, and what they share.
 pub(crate) struct Connections {
@@ -115,14 +115,6 @@ impl Connections {
 
     pub(crate) fn link(&mut self, index: usize) -> Option<&mut AnyLink> {
         self.slots[index].link.as_mut()
-    }
-
-    /// Takes from the pool for the application, which is owed an event if there is no room.
-    #[inline(always)]
-    pub(crate) fn alloc(&mut self, len: usize) -> Result<Buf> {
-        self.check_origin()?;
-        self.account.check_len(len)?;
-        self.account.pool.alloc(len).ok_or_else(|| self.refuse_alloc())
     }
 
     /// A payload as a buffer of the application's, which a copy may have to be allocated for.

@@ -195,6 +195,18 @@ impl Connections {
         at.and_then(|at| self.unqueue(index, at)).is_some()
     }
 
+    /// Takes back all such messages of a connection that has yet to open.
+    pub(crate) fn recall_all(&mut self, index: usize, is_one: impl Fn(Tag) -> bool) {
+        for _ in 0..self.slots[index].state().queue.len() {
+            let entry = &self.slots[index].state().queue.entries[0];
+            if entry.flag != 0 && Tag::decode(&entry.header).is_ok_and(&is_one) {
+                self.unqueue(index, 0);
+            } else {
+                self.change(index, |state| state.queue.entries.rotate_left(1));
+            }
+        }
+    }
+
     /// For a simulation: has each connection to the owner of this pool seem full, or no longer.
     pub(crate) fn jam(&mut self, pool: PoolId, is_jammed: bool) {
         for index in 0..self.slots.len() {

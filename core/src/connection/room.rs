@@ -166,7 +166,7 @@ impl Connections {
     }
 
     #[cold]
-    pub(super) fn refuse_alloc(&mut self) -> Error {
+    pub(crate) fn refuse_alloc(&mut self) -> Error {
         self.pool_waiters.has_application = true;
         self.endpoint.board.meters.pool_refusals.add(1);
         Error::PoolEmpty

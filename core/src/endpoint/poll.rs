@@ -88,11 +88,9 @@ impl Endpoint {
 
     #[inline(always)]
     fn turn(&mut self, handler: &mut impl FnMut(&mut Endpoint, Event<'_>)) -> usize {
-        if !self.doorbell.is_quiet() {
-            self.answer_doorbell();
-        }
+        let mut work = if self.doorbell.is_quiet() { 0 } else { self.answer_doorbell() };
         each_poller!(self.pollers, poller => poller.poll(&mut self.connections));
-        let work = self.emit_queued(handler) + self.serve_hot(handler);
+        work += self.emit_queued(handler) + self.serve_hot(handler);
         self.connections.rotate(work);
         self.connections.rest(|connections| {
             let mut has_found = false;
@@ -124,8 +122,9 @@ impl Endpoint {
         count
     }
 
+    /// Counts the messages that have come from other workers.
     #[cold]
-    fn answer_doorbell(&mut self) {
+    fn answer_doorbell(&mut self) -> usize {
         if self.connections.timing.is_asleep() {
             each_poller!(self.pollers, poller => poller.on_waking(&mut self.connections));
         }
@@ -151,6 +150,8 @@ impl Endpoint {
             }
         }
         self.connections.end_drain_if_done();
+        self.topics.ask_for_latest(&mut self.connections);
+        self.topics.take_news(&mut self.connections)
     }
 
     /// A slot is held until the control thread has reported the end of its set-up, so only notices
@@ -161,7 +162,10 @@ impl Endpoint {
             Notice::Request(request) => connections.events.push_back(Event::Request(request)),
             Notice::Drain(within, runtime) => connections.begin_drain(within, Some(runtime)),
             Notice::Established(conn, established) => {
+                let refusals = (established.terms.version == 1)
+                    .then(|| self.topics.recall_from_version_1(connections, conn.index()));
                 connections.on_established(conn.index(), *established);
+                connections.events.extend(refusals.into_iter().flatten());
                 each_poller!(self.pollers, poller => poller.on_open(connections, conn.index()));
             }
             Notice::Failed(conn, reason) => Connections::finish(self, conn.index(), reason),
@@ -240,7 +244,7 @@ impl Endpoint {
         let event = tag.and_then(|tag| match tag.kind {
             kind::START..=kind::END => {
                 connections.slots[index].details.publications += 1;
-                self.topics.on_feed(index, tag, message)
+                self.topics.on_feed(connections, index, tag, message)
             }
             kind::FAILURE if calls::is_unserved(connections, conn, tag.serial) => {
                 let never_sent = |_| Err(CallError::NeverSent(Cause::Draining));
@@ -263,6 +267,7 @@ impl Endpoint {
                 self.topics.on_credit(connections, index, tag);
                 Ok(None)
             }
+            kind::SEEK if is_version_2 => self.topics.on_seek(index, tag, &message).map(|()| None),
             kind::FIRST_OPTIONAL.. if is_version_2 => Ok(None),
             _ => Err("a tag is of no known kind"),
         });

@@ -3,7 +3,8 @@
 use super::Endpoint;
 use crate::memory::Source;
 use crate::{
-    ConnId, Lag, Payload, Refused, Result, Subscriber, SubscriptionId, TopicId, TopicOptions,
+    Buf, ConnId, Lag, Payload, Refused, Result, SubscribeOptions, Subscriber, SubscriptionId,
+    TopicId, TopicOptions,
 };
 #[cfg(doc)]
 use crate::{Error, Event};
@@ -13,9 +14,17 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// If the name is in use, or is longer than 64 bytes.
+    /// If the name is in use, or is longer than 64 bytes, and [`Error::Limit`] for a
+    /// [history](TopicOptions::history) that the pool could never hold.
     pub fn topic(&mut self, name: &str, options: TopicOptions) -> Result<TopicId> {
-        self.connections.check_origin().and_then(|()| self.topics.open(name, options))
+        self.topics.open(&mut self.connections, name, options)
+    }
+
+    /// The pool has no room for the application, which is owed an event unless history makes some.
+    #[cold]
+    pub(super) fn alloc_in_place_of_history(&mut self, len: usize) -> Result<Buf> {
+        let buf = self.topics.alloc_in_place_of_history(&mut self.connections, len);
+        buf.ok_or_else(|| self.connections.refuse_alloc())
     }
 
     /// Publishes a copy of `body`, and returns its sequence number. They count from 1.
@@ -54,7 +63,10 @@ impl Endpoint {
         {
             return Err(Refused { error, buf: body });
         }
-        let buf = connections.take_payload(body)?;
+        let buf = body.into_pool(&mut connections.account).or_else(|body| {
+            drop(topics.alloc_in_place_of_history(connections, body.as_ref().len()));
+            connections.take_payload(body)
+        })?;
         let transit = is_received.then(|| buf.extent());
         transit.into_iter().for_each(|extent| connections.account.begin_transit(extent));
         let sequence = topics.publish(connections, topic, buf);
@@ -80,7 +92,21 @@ impl Endpoint {
     /// [`Error::Closed`], a name of over 64 bytes, and [`Error::Limit`] at
     /// 65,536 subscriptions on the connection.
     pub fn subscribe(&mut self, conn: ConnId, topic: &str, lag: Lag) -> Result<SubscriptionId> {
-        self.topics.subscribe(&mut self.connections, conn, topic, lag, None)
+        self.subscribe_with(conn, topic, &SubscribeOptions::new(lag))
+    }
+
+    /// As [`subscribe`](Self::subscribe), with options.
+    ///
+    /// # Errors
+    ///
+    /// As [`subscribe`](Self::subscribe).
+    pub fn subscribe_with(
+        &mut self,
+        conn: ConnId,
+        topic: &str,
+        options: &SubscribeOptions,
+    ) -> Result<SubscriptionId> {
+        self.topics.subscribe(&mut self.connections, conn, topic, *options, None)
     }
 
     /// Ends a subscription. No more of its messages are delivered. Ending one that is over does

@@ -5,12 +5,13 @@ use std::ops::Range;
 use super::connection::{Shared, hand_over};
 use super::hub::Core;
 use super::lines::{Condition, Size};
+use super::renewal::{Course, Stage};
 use super::unread::{CREDIT, Feed, Taken};
 use super::waiter::Unfinished;
 use super::{Connection, Handle};
 use crate::{
-    Ending, Endpoint, Error, KeptMessage, Lag, Payload, Result, Subscriber, SubscriptionId,
-    TopicId, TopicOptions,
+    Ending, Endpoint, Error, KeptMessage, Lag, Payload, Result, SubscribeOptions, Subscriber,
+    SubscriptionId, TopicId, TopicOptions,
 };
 
 /// A topic of a [`Handle`]. Dropping it closes the topic.
@@ -24,13 +25,17 @@ pub struct Topic {
 ///
 /// With 1,024 updates or 1 MiB unread, it is sent no more and follows its [`Lag`]. Nothing else on
 /// the connection waits for it.
+///
+/// Under [`reconnect`](crate::ConnectOptions::reconnect) it is renewed on the next server, where it waits
+/// for the topic. The same topic is resumed, and a new one is announced by [`Update::Restarted`].
 #[derive(Debug)]
 pub struct Subscription {
     pub(super) connection: Connection,
     pub(super) id: SubscriptionId,
 }
 
-/// What a [`Subscription`] brings. Each sequence number comes once and in order.
+/// What a [`Subscription`] brings. Each sequence number comes once and in order. Under
+/// [`Lag::Latest`] no `Missed` comes, since the next message would grow stale behind it.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Update {
@@ -42,8 +47,17 @@ pub enum Update {
         /// The message.
         message: KeptMessage,
     },
-    /// Messages that were skipped under [`Lag::Skip`].
+    /// Messages that were skipped under [`Lag::Skip`], or that the topic's history no longer had.
     Missed(Range<u64>),
+    /// It was renewed on a new topic of the same name, whose numbers have nothing to do with the
+    /// earlier ones. What the old topic published after its last update here is lost.
+    #[non_exhaustive]
+    Restarted {
+        /// The number that it goes on from. That is 1, unless the publisher has only wire version 1.
+        first: u64,
+        /// The new [instance](Subscription::instance).
+        instance: u64,
+    },
 }
 
 impl Handle {
@@ -111,19 +125,38 @@ impl Connection {
     ///
     /// As [`Endpoint::subscribe`], and [`Error::Unsubscribed`] if it is refused.
     pub async fn subscribe(&self, topic: &str, lag: Lag) -> Result<Subscription> {
+        self.subscribe_with(topic, &SubscribeOptions::new(lag)).await
+    }
+
+    /// As [`subscribe`](Self::subscribe), with options.
+    ///
+    /// # Errors
+    ///
+    /// As [`subscribe`](Self::subscribe).
+    pub async fn subscribe_with(
+        &self,
+        topic: &str,
+        options: &SubscribeOptions,
+    ) -> Result<Subscription> {
         let ask = |core: &mut Core| {
             let id = self.shared.attempt(core, |endpoint, conn| {
-                endpoint.topics.subscribe(&mut endpoint.connections, conn, topic, lag, Some(CREDIT))
+                endpoint.topics.subscribe(
+                    &mut endpoint.connections,
+                    conn,
+                    topic,
+                    *options,
+                    Some(CREDIT),
+                )
             })?;
-            core.state.feeds.insert(id, Feed::default());
+            core.state.feeds.insert(id, Feed::new(Course::new(topic, *options, id), options.lag));
             core.state.inbound(self.shared.first).subscriptions += 1;
             Ok(id)
         };
         let id = self.hub().until(Condition::Standing(self.shared.first), ask).await?;
         let subscription = Subscription { connection: self.clone(), id };
-        let answer = |core: &mut Core| match core.state.feeds[&id] {
-            Feed { has_begun: true, .. } => Ok(()),
-            Feed { ending: Some(ending), .. } => Err(Error::Unsubscribed(ending).into()),
+        let answer = |core: &mut Core| match core.state.feeds[&id].course {
+            Course { position: Some(_), .. } => Ok(()),
+            Course { stage: Stage::Ended(ending), .. } => Err(Error::Unsubscribed(ending).into()),
             _ => Err(Unfinished::Later),
         };
         self.hub().until(Condition::Update(id), answer).await.map(|()| subscription)
@@ -131,6 +164,12 @@ impl Connection {
 }
 
 impl Subscription {
+    /// Names the opening of the topic that the last update came from, to
+    /// [resume](SubscribeOptions::resume) it elsewhere. It is 0 for a publisher of wire version 1.
+    pub fn instance(&self) -> u64 {
+        self.connection.hub().lock().map_or(0, |core| core.state.feeds[&self.id].instance)
+    }
+
     /// The next update, or `None` once the publisher has closed the topic.
     ///
     /// # Errors
@@ -153,24 +192,23 @@ impl Shared {
         id: SubscriptionId,
     ) -> Result<Option<Update>, Unfinished> {
         let feed = core.state.feeds.get_mut(&id).expect("a feed lasts as long as its subscription");
-        match (feed.take(), feed.ending) {
-            (Some(Taken { mut update, is_within_credit, was_moved, credit }), _) => {
+        match (feed.take(), feed.course.stage) {
+            (Some(Taken { mut update, is_within_credit, was_moved }), _) => {
+                let owes_credit = feed.owes_credit();
                 self.note_taken(core, usize::from(!is_within_credit));
-                if (was_moved || credit > 0)
-                    && let Ok(endpoint) = core.endpoint()
+                if (was_moved || owes_credit)
+                    && let Ok((endpoint, state)) = core.parts()
                 {
                     if let Some(message) = update.message().filter(|_| was_moved) {
                         endpoint.connections.charge_again(message);
                     }
-                    if credit > 0 {
-                        endpoint.topics.give_credit(&mut endpoint.connections, id, credit);
-                    }
+                    state.feeds.entry(id).and_modify(|feed| feed.give_credit(endpoint));
                 }
                 Ok(Some(update))
             }
-            (None, Some(Ending::TopicClosed)) => Ok(None),
-            (None, Some(ending)) => Err(Error::Unsubscribed(ending).into()),
-            (None, None) => Err(Unfinished::Later),
+            (None, Stage::Ended(Ending::TopicClosed)) => Ok(None),
+            (None, Stage::Ended(ending)) => Err(Error::Unsubscribed(ending).into()),
+            (None, _) => Err(Unfinished::Later),
         }
     }
 }
@@ -178,9 +216,13 @@ impl Shared {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let Ok(mut core) = self.connection.hub().lock() else { return };
-        let unread = core.state.feeds.remove(&self.id).map_or(0, |feed| feed.count_beyond_credit());
-        core.state.inbound(self.connection.shared.first).subscriptions -= 1;
-        self.connection.shared.note_taken(&mut core, unread);
-        let _ = core.endpoint().map(|endpoint| endpoint.unsubscribe(self.id));
+        let Some(feed) = core.state.feeds.remove(&self.id) else { return };
+        let inbound = core.state.inbound(self.connection.shared.first);
+        inbound.subscriptions -= 1;
+        inbound.lapsed.remove(&self.id);
+        self.connection.shared.note_taken(&mut core, feed.count_beyond_credit());
+        if let Stage::Asked(id) | Stage::Live(id) = feed.course.stage {
+            let _ = core.endpoint().map(|endpoint| endpoint.unsubscribe(id));
+        }
     }
 }

@@ -3,7 +3,7 @@
 //! One that reconnects is carried by one connection of the endpoint after another: its **legs**. It
 //! goes by the id of the first. While it leaves a server that drains, it has more than one.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use smallvec::{SmallVec, smallvec};
 
@@ -13,7 +13,7 @@ use super::queue::Queue;
 use super::served::Arrived;
 use super::waiter::Unfinished;
 use crate::connection::Connections;
-use crate::{CloseReason, ConnId, Endpoint, Error, Peer, RemoteWindow, calls};
+use crate::{CloseReason, ConnId, Endpoint, Error, Peer, RemoteWindow, SubscriptionId, calls};
 
 /// With this much unread, a connection is paused until half has been taken.
 pub(super) const MOST_UNREAD: usize = 256;
@@ -74,6 +74,8 @@ pub(super) struct Inbound {
     /// It is among the connections that the upkeep looks at.
     pub(super) is_listed: bool,
     pub(super) subscriptions: usize,
+    /// Those of them that are to be renewed on the next leg.
+    pub(super) lapsed: BTreeSet<SubscriptionId>,
     /// What is unread in those four queues, and beyond its subscriptions' credit.
     pub(super) unread: usize,
     pub(super) is_paused: bool,
@@ -104,6 +106,7 @@ impl Inbound {
             reads_notices: false,
             is_listed: false,
             subscriptions: 0,
+            lapsed: BTreeSet::new(),
             unread: 0,
             is_paused: false,
             is_closing: false,
@@ -124,7 +127,7 @@ impl Inbound {
         self.will_reconnect() && !matches!(self.status, Status::Open { .. })
     }
 
-    fn will_reconnect(&self) -> bool {
+    pub(super) fn will_reconnect(&self) -> bool {
         self.reconnects && !self.is_closing && self.closed().is_none()
     }
 

@@ -27,7 +27,7 @@ impl State {
 
     pub(super) fn on_connected(
         &mut self,
-        endpoint: &Endpoint,
+        endpoint: &mut Endpoint,
         conn: ConnId,
         window: Option<RemoteWindow>,
     ) {
@@ -38,6 +38,7 @@ impl State {
         inbound.first_peer.get_or_insert_with(|| peer.clone());
         inbound.hello_window = window;
         self.change_status(first, Status::Open { peer: peer.clone() });
+        self.renew_subscriptions(endpoint, first);
         self.lines.wake_first(Condition::Standing(first));
         self.lines.wake_for_room(first);
     }
@@ -100,6 +101,7 @@ impl State {
             }
             None => {}
         }
+        self.renew_subscriptions(endpoint, first);
         self.lines.wake_first(Condition::Standing(first));
         Condition::ARRIVALS.into_iter().for_each(|arrival| self.lines.wake_first(arrival(first)));
         self.lines.wake_for_cancels(conn);

@@ -34,6 +34,7 @@ mod lines;
 mod one_sided;
 mod pending;
 mod queue;
+mod renewal;
 mod served;
 mod simulated;
 mod state;

@@ -42,7 +42,9 @@ pub(super) struct State {
     /// By token: the result, once it has come.
     pub(super) results: HashMap<u64, Option<Ended>>,
     pub(super) feeds: HashMap<SubscriptionId, Feed>,
-    /// Those that have unread updates in a pool.
+    /// For each subscription that renews another, the first.
+    pub(super) renewals: HashMap<SubscriptionId, SubscriptionId>,
+    /// The feeds that have unread updates in a pool.
     aging: VecDeque<SubscriptionId>,
     /// The connections whose unread messages or calls may be in the way of others.
     backlogged: VecDeque<ConnId>,
@@ -174,13 +176,11 @@ impl State {
             Event::Missed { subscription, sequences } => {
                 self.on_update(endpoint, subscription, Update::Missed(sequences))
             }
-            Event::Subscribed { subscription, .. } => {
-                self.feeds.entry(subscription).and_modify(|feed| feed.has_begun = true);
-                self.lines.wake_first(Condition::Update(subscription));
+            Event::Subscribed { subscription, first, instance } => {
+                self.on_subscribed(endpoint, subscription, first, instance)
             }
             Event::Unsubscribed { subscription, reason } => {
-                self.feeds.entry(subscription).and_modify(|feed| feed.ending = Some(reason));
-                self.lines.wake_first(Condition::Update(subscription));
+                self.on_unsubscribed(endpoint, subscription, reason)
             }
             Event::Request(request) => {
                 let listener = request.listener().serial;
@@ -221,9 +221,16 @@ impl State {
         Some(inbound)
     }
 
-    fn on_update(&mut self, endpoint: &mut Endpoint, id: SubscriptionId, update: Update) {
+    pub(super) fn on_update(
+        &mut self,
+        endpoint: &mut Endpoint,
+        id: SubscriptionId,
+        update: Update,
+    ) {
+        let (conn, id) = (id.conn(), self.first_subscription(id));
         let Some(feed) = self.feeds.get_mut(&id) else { return };
-        let is_in_the_way = update.is_in_the_way(endpoint.connections.is_gated(id.conn().index()));
+        let is_in_the_way = feed.would_be_in_the_way(&update, &endpoint.connections, conn.index());
+        feed.course.on_arrival(&update);
         let is_within_credit = feed.push(update);
         if is_in_the_way {
             feed.move_all_out();
@@ -232,7 +239,7 @@ impl State {
         }
         match is_within_credit {
             true => self.lines.wake_first(Condition::Update(id)),
-            false => _ = self.arrival(endpoint, id.conn(), |_| Condition::Update(id)),
+            false => _ = self.arrival(endpoint, conn, |_| Condition::Update(id)),
         }
     }
 

@@ -6,8 +6,11 @@
 use std::collections::VecDeque;
 
 use super::Update;
+use super::renewal::{Course, Stage};
+use crate::connection::Connections;
+use crate::memory::{Claim, Holding};
 use crate::topics::cost;
-use crate::{Ending, KeptMessage};
+use crate::{Endpoint, KeptMessage, Lag};
 
 /// The bytes that may be unread, with an update counted as at least 1 KiB. More would keep a fast
 /// subscriber fed across a longer round trip, and tie up more for one that is not read.
@@ -24,19 +27,20 @@ pub(super) struct Taken {
     pub(super) update: Update,
     pub(super) is_within_credit: bool,
     pub(super) was_moved: bool,
-    /// The bytes of credit to give back now.
-    pub(super) credit: usize,
 }
 
-#[derive(Default)]
 pub(super) struct Feed {
-    pub(super) has_begun: bool,
-    pub(super) ending: Option<Ending>,
+    pub(super) course: Course,
+    /// The topic's instance, as of the updates that have been taken.
+    pub(super) instance: u64,
+    /// Under `Lag::Latest` it holds one message, which the endpoint keeps asking to replace.
+    is_latest: bool,
     updates: VecDeque<Unread>,
     /// The cost of those that are within the credit.
     used: usize,
-    /// The cost of what has been taken since credit was last given.
-    owed: usize,
+    /// The cost of what has been taken since credit was last given. It is below 0 while a new
+    /// publisher has more credit than the unread updates leave.
+    owed: isize,
     /// So many of the oldest have been moved, and so many were here at the last upkeep.
     moved: usize,
     aged: usize,
@@ -49,24 +53,72 @@ impl Update {
         if let Self::Message { message, .. } = self { Some(message) } else { None }
     }
 
-    /// Whether the connection's other messages may soon have to wait for the memory that it is in.
-    pub(super) fn is_in_the_way(&self, is_gated: bool) -> bool {
-        let Self::Message { message, .. } = self else { return false };
-        if message.is_leased() { message.is_scarce_loan() } else { is_gated }
-    }
-
     fn cost(&self) -> usize {
-        cost(if let Self::Message { message, .. } = self { message.len() } else { 0 })
+        match self {
+            Self::Message { message, .. } => cost(message.len()),
+            Self::Missed(_) => cost(0),
+            Self::Restarted { .. } => 0,
+        }
     }
 }
 
 impl Feed {
+    pub(super) fn new(course: Course, lag: Lag) -> Self {
+        Self {
+            course,
+            instance: 0,
+            is_latest: lag == Lag::Latest,
+            updates: VecDeque::new(),
+            used: 0,
+            owed: 0,
+            moved: 0,
+            aged: 0,
+            is_listed: false,
+        }
+    }
+
+    /// Whether the connection's next messages may soon have to wait for the memory that it is in.
+    pub(super) fn would_be_in_the_way(
+        &self,
+        update: &Update,
+        connections: &Connections,
+        index: usize,
+    ) -> bool {
+        let Update::Message { message, .. } = update else { return false };
+        if message.is_leased() {
+            return message.is_scarce_loan();
+        }
+        let (conn, next) = (&connections.slots[index], message.len());
+        let is_next_refused = || {
+            let claim = Claim::incoming(Holding::Fetched, next, false);
+            next > conn.terms.max_copied
+                && connections.account.admit(&conn.holdings, claim).is_err()
+        };
+        connections.is_gated(index) || self.is_latest && is_next_refused()
+    }
+
     /// Says whether it is within the credit.
     pub(super) fn push(&mut self, update: Update) -> bool {
+        if self.is_latest {
+            self.replace(update);
+            return true;
+        }
         let is_within_credit = self.used < CREDIT;
         self.used += if is_within_credit { update.cost() } else { 0 };
         self.updates.push_back(Unread { update, is_within_credit });
         is_within_credit
+    }
+
+    fn replace(&mut self, update: Update) {
+        let kept = match (&update, self.updates.front().map(|unread| &unread.update)) {
+            // A newer message is waiting, perhaps for the very memory that the unread one is in.
+            (Update::Missed(_), _) => return self.move_all_out(),
+            (Update::Message { .. }, Some(Update::Restarted { .. })) => 1,
+            _ => 0,
+        };
+        self.updates.truncate(kept);
+        (self.used, self.moved, self.aged) = (update.cost(), 0, 0);
+        self.updates.push_back(Unread { update, is_within_credit: true });
     }
 
     pub(super) fn take(&mut self) -> Option<Taken> {
@@ -74,9 +126,30 @@ impl Feed {
         let was_moved = self.moved > 0 && is_within_credit;
         (self.moved, self.aged) = (self.moved.saturating_sub(1), self.aged.saturating_sub(1));
         self.used -= if is_within_credit { update.cost() } else { 0 };
-        self.owed += update.cost();
-        let credit = if self.owed >= CREDIT / 4 { std::mem::take(&mut self.owed) } else { 0 };
-        Some(Taken { update, is_within_credit, was_moved, credit })
+        self.owed += update.cost() as isize;
+        if let Update::Restarted { instance, .. } = update {
+            self.instance = instance;
+        }
+        Some(Taken { update, is_within_credit, was_moved })
+    }
+
+    pub(super) fn owes_credit(&self) -> bool {
+        self.owed >= CREDIT as isize / 4 && !self.is_latest
+    }
+
+    pub(super) fn give_credit(&mut self, endpoint: &mut Endpoint) {
+        if let (true, Stage::Live(id)) = (self.owes_credit(), self.course.stage) {
+            let bytes = std::mem::take(&mut self.owed) as usize;
+            endpoint.topics.give_credit(&mut endpoint.connections, id, bytes);
+        }
+    }
+
+    /// The first credit for a new publisher: what the unread updates leave, in whole KiB and at least one.
+    pub(super) fn renew_credit(&mut self) -> usize {
+        let unread: usize = self.updates.iter().map(|unread| unread.update.cost()).sum();
+        let credit = (CREDIT.saturating_sub(unread) >> 10).max(1) << 10;
+        self.owed = CREDIT as isize - (unread + credit) as isize;
+        credit
     }
 
     pub(super) fn count_beyond_credit(&self) -> usize {

@@ -197,6 +197,26 @@ impl Account {
         !self.leaves_reserve(holdings, claim.with(Urgency::CanWait))
     }
 
+    /// The most that topics' histories ever hold together.
+    pub(crate) fn most_history(&self) -> usize {
+        self.limits.pool_size / ALLOWANCE_DIVISOR
+    }
+
+    /// What they may hold now, which leaves twice the reserve beside them and the connections.
+    pub(crate) fn history_allowance(&self) -> usize {
+        let room = self.room(Source::Application, self.totals.charged());
+        self.most_history().min(room.saturating_sub(2 * (self.limits.pool_size / RESERVE_DIVISOR)))
+    }
+
+    /// Whether one more of a topic's messages may wait for another worker, which has yet to take
+    /// `of_topic` bytes of that topic and `of_all` in all. So a stalled worker keeps less than a
+    /// quarter of the pool, and each further one a part of what is left.
+    pub(crate) fn admits_for_worker(&self, of_topic: usize, of_all: usize, len: usize) -> bool {
+        let reserve = self.limits.pool_size / RESERVE_DIVISOR;
+        of_all <= reserve / RESERVE_DIVISOR
+            || of_topic * ROOM_FOR_OTHERS + len + reserve <= self.room(Source::FreeSpace, 0)
+    }
+
     /// Whether no more than twice the reserve is free.
     pub(crate) fn is_short(&self) -> bool {
         self.room(Source::FreeSpace, 0) <= 2 * (self.limits.pool_size / RESERVE_DIVISOR)

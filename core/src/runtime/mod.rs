@@ -136,7 +136,7 @@ impl<M: Send + 'static> Runtime<M> {
     ) -> Result<Self> {
         let placements = placement::place(config)?;
         let plans: Vec<_> = placements.iter().map(|placement| placement.plan.clone()).collect();
-        let siblings = Siblings::new(plans.len(), clock, Control::shared()?);
+        let siblings = Siblings::new(&placements, clock, Control::shared()?);
         let theirs = siblings.clone();
         let (workers, started) = Workers::start(&plans, move |seat| {
             Worker::start(&placements[seat.index], seat, theirs.clone(), &build)

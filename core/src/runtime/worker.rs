@@ -13,6 +13,7 @@ use crate::base::Tally;
 use crate::base::timers::Timers;
 use crate::control::{Control, EndpointRef, Notice, RuntimeDrain};
 use crate::stats::Stats;
+use crate::topics::Exchange;
 use crate::{Clock, Endpoint, ListenOptions, Listener, Mailbox, Pages, Policy, Result, Stopper};
 
 /// Items of mail, or timers, in one turn.
@@ -26,17 +27,21 @@ const MANUAL_CLOCK_NAP: Duration = Duration::from_millis(1);
 pub(crate) struct Siblings {
     pub(super) endpoints: Box<[OnceLock<Arc<EndpointRef>>]>,
     clients: Arc<Tally>,
+    topics: Arc<Exchange>,
     clock: Clock,
     pub(super) control: Arc<Control>,
 }
 
 impl Siblings {
-    pub(crate) fn new(workers: usize, clock: Clock, control: Arc<Control>) -> Arc<Self> {
-        let endpoints = (0..workers).map(|_| OnceLock::new()).collect();
-        Arc::new(Self { endpoints, clients: Arc::default(), clock, control })
+    pub(crate) fn new(workers: &[Placement], clock: Clock, control: Arc<Control>) -> Arc<Self> {
+        let endpoints = workers.iter().map(|_| OnceLock::new()).collect();
+        let pools = Vec::from_iter(workers.iter().map(|worker| worker.settings.pool_size));
+        let topics = Exchange::new(&pools);
+        Arc::new(Self { endpoints, clients: Arc::default(), topics, clock, control })
     }
 
-    pub(crate) fn seat(&self, index: usize, endpoint: &Endpoint) {
+    pub(crate) fn seat(&self, index: usize, endpoint: &mut Endpoint) {
+        endpoint.topics.worker = self.topics.seat(index, &endpoint.shared().queues.doorbell);
         endpoint.shared().runtime_clients.get_or_init(|| self.clients.clone());
         self.endpoints[index].get_or_init(|| endpoint.shared().clone());
     }
@@ -85,7 +90,7 @@ impl<H: Handler<M>, M> Worker<H, M> {
         let clock = siblings.clock.clone();
         let (mut endpoint, report) =
             seat_endpoint(placement, &seat, &siblings.control, clock.clone())?;
-        siblings.seat(seat.index, &endpoint);
+        siblings.seat(seat.index, &mut endpoint);
         endpoint.shared().local.polls_on.store(true, Ordering::Relaxed);
         let (mailbox, inbox) = mailbox(placement.settings.mailbox, seat.doorbell.into());
         let mut local = WorkerData {
@@ -178,6 +183,8 @@ impl<H: Handler<M>, M> Work for Worker<H, M> {
         self.inbox.close();
         self.read_mail(usize::MAX);
         self.handler.stop(&mut Context { endpoint: &mut self.endpoint, local: &mut self.local });
+        // What other workers have published goes before the connections close.
+        self.endpoint.topics.take_last_news(&mut self.endpoint.connections);
     }
 }
 

@@ -9,6 +9,7 @@ use sidelane_polling::cycles;
 use sidelane_polling::fork::Origin;
 
 use super::meters::{ConnMeters, WorkerMeters};
+use super::topics::TopicList;
 use super::{Close, Connection, Holder, Traffic, Worker};
 use crate::base::lock;
 use crate::memory::{Account, Holding, Holdings, Totals};
@@ -28,6 +29,7 @@ pub(crate) trait QueueProbe: Send + Sync {
 pub(crate) struct Board {
     pub(crate) name: String,
     pub(crate) meters: Arc<WorkerMeters>,
+    pub(crate) topics: TopicList,
     pub(crate) origin: Origin,
     pool: (usize, Usage),
     totals: Arc<Totals>,
@@ -79,6 +81,7 @@ impl Board {
         Self {
             name,
             meters: Arc::default(),
+            topics: TopicList::default(),
             origin: Origin::here(),
             pool,
             totals: account.totals.clone(),
@@ -164,6 +167,7 @@ impl Board {
         }
         ledger.other_holders.clear();
         ledger.has_stopped = true;
+        self.topics.clear();
     }
 
     pub(super) fn read(&self) -> Worker {
@@ -216,6 +220,8 @@ impl Board {
                 .map(|(at, close)| Close { ago_ns: nanos(at), ..close })
                 .collect(),
             connections,
+            topics: self.topics.read(),
+            updates_missed: self.meters.updates_missed.get(),
         }
     }
 }

@@ -59,6 +59,7 @@ pub(crate) struct WorkerMeters {
     pub(crate) turn_began: Meter,
     pub(crate) sleeps: Meter,
     pub(crate) pool_refusals: Meter,
+    pub(crate) updates_missed: Meter,
 }
 
 #[derive(Default)]

@@ -12,6 +12,7 @@ mod board;
 mod meters;
 mod prometheus;
 mod server;
+mod topics;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,6 +21,8 @@ pub(crate) use board::{Board, QueueProbe};
 pub(crate) use meters::{ConnMeters, WorkerMeters};
 use serde::{Deserialize, Serialize};
 pub(crate) use server::StatServer;
+pub use topics::Topic;
+pub(crate) use topics::TopicMeters;
 
 /// The version of the JSON form.
 const FORMAT: u32 = 1;
@@ -100,6 +103,12 @@ pub struct Worker {
     pub fallbacks: BTreeMap<String, BTreeMap<String, u64>>,
     /// Those that are open.
     pub connections: Vec<Connection>,
+    /// Its open topics, by name.
+    #[serde(default)]
+    pub topics: Vec<Topic>,
+    /// The messages that its own subscriptions were told they had missed.
+    #[serde(default)]
+    pub updates_missed: u64,
 }
 
 /// Running totals. Calls, responses, publications and their notices count as messages.

@@ -4,11 +4,11 @@ use std::fmt::{Display, Write};
 
 use super::{Connection, Holder, Snapshot, Traffic, Worker};
 
-const COUNTER: &str = "counter";
-const GAUGE: &str = "gauge";
+pub(super) const COUNTER: &str = "counter";
+pub(super) const GAUGE: &str = "gauge";
 
 /// A name, a type, a help text, and how to read it.
-type Metric<T> = (&'static str, &'static str, &'static str, fn(&T) -> f64);
+pub(super) type Metric<T> = (&'static str, &'static str, &'static str, fn(&T) -> f64);
 
 #[rustfmt::skip]
 const TRAFFIC: [Metric<Traffic>; 7] = [
@@ -22,7 +22,7 @@ const TRAFFIC: [Metric<Traffic>; 7] = [
 ];
 
 #[rustfmt::skip]
-const WORKER: [Metric<Worker>; 9] = [
+const WORKER: [Metric<Worker>; 10] = [
     ("busy_seconds_total", COUNTER, "Time in turns that did work.", |w| seconds(w.busy_ns)),
     ("longest_turn_seconds", GAUGE, "The longest turn so far.", |w| seconds(w.longest_turn_ns)),
     ("current_turn_seconds", GAUGE, "The current turn so far.", |w| seconds(w.current_turn_ns.unwrap_or(0))),
@@ -31,6 +31,7 @@ const WORKER: [Metric<Worker>; 9] = [
     ("pool_used_bytes", GAUGE, "Bytes of the pool in buffers.", |w| w.pool_used_bytes as f64),
     ("pool_connection_bytes", GAUGE, "Bytes of the pool that connections hold.", |w| w.pool_connection_bytes as f64),
     ("pool_refusals_total", COUNTER, "Times that the pool had no room.", |w| w.pool_refusals as f64),
+    ("updates_missed_total", COUNTER, "Messages that its own subscriptions have missed.", |w| w.updates_missed as f64),
     ("connections", GAUGE, "Open connections.", |w| w.connections.len() as f64),
 ];
 
@@ -49,7 +50,7 @@ fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9
 }
 
-fn label(name: &str, value: impl Display) -> String {
+pub(super) fn label(name: &str, value: impl Display) -> String {
     let value = value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     format!("{name}=\"{value}\"")
 }
@@ -63,7 +64,7 @@ fn write_family<'a>(
     samples.for_each(|(labels, value)| _ = writeln!(text, "sidelane_{name}{{{labels}}} {value}"));
 }
 
-fn write_families<S, T>(
+pub(super) fn write_families<S, T>(
     text: &mut String,
     prefix: &str,
     metrics: &[Metric<T>],
@@ -140,6 +141,7 @@ impl Snapshot {
         let heading =
             ("pool_held_bytes", GAUGE, "Bytes of the pool that a connection is charged for.");
         write_family(&mut text, heading, held.iter().map(|(labels, bytes)| (labels, *bytes)));
+        super::topics::write_prometheus(&mut text, &workers);
         text
     }
 }

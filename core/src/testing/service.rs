@@ -103,7 +103,7 @@ impl Service {
         let service = Self {
             drivers: Vec::new(),
             executor: Rc::default(),
-            siblings: Siblings::new(seats.len(), clock.clone(), control.clone()),
+            siblings: Siblings::new(&placements, clock.clone(), control.clone()),
             pools: Vec::new(),
             stopper: seats[0].stopper.clone(),
             is_stalled: false,
@@ -137,8 +137,8 @@ impl Service {
         let [(placement, seat)] = &places[..] else {
             return Err(Error::Invalid(format!("workers: a handle has one, not {}", places.len())));
         };
-        let (endpoint, _) = seat_endpoint(placement, seat, control, clock.clone())?;
-        service.siblings.seat(0, &endpoint);
+        let (mut endpoint, _) = seat_endpoint(placement, seat, control, clock.clone())?;
+        service.siblings.seat(0, &mut endpoint);
         service.pools.push(PoolId::of(&endpoint.shared().local.pool.file())?);
         let (driver, handle) = SimulatedDriver::new(endpoint);
         service.drivers.push(Box::new(driver));

@@ -1,6 +1,6 @@
 //! Sending to one subscriber, and catching it up in its turn.
 
-use super::{Member, Topics, cost};
+use super::{Lag, Member, Topic, Topics, cost};
 use crate::connection::{Connections, Need};
 use crate::memory::{Holding, Urgency};
 use crate::wire::tag::{Tag, kind};
@@ -17,6 +17,8 @@ pub(super) enum Line {
     Loan,
     Pool,
     Credit,
+    /// It starts at a number that the topic has yet to reach, and needs nothing of its connection.
+    Start,
 }
 
 const LINES: [Line; 4] = [Line::Frame, Line::Loan, Line::Pool, Line::Credit];
@@ -38,6 +40,19 @@ impl Member {
         Tag::new(kind, self.number, serial)
     }
 
+    /// Under `Lag::Latest`, a gap leaves the credit to the message behind it.
+    pub(super) fn gap_cost(&self) -> i64 {
+        if self.lag == Lag::Latest { 0 } else { cost(0) as i64 }
+    }
+
+    pub(super) fn awaits_memory(&self) -> bool {
+        matches!(self.line, Some((Line::Loan | Line::Pool, _)))
+    }
+
+    pub(super) fn is_early(&self) -> bool {
+        matches!(self.line, Some((Line::Start, _)))
+    }
+
     /// A close waits for the backlog, so it must not wait for the subscriber's application too.
     #[inline]
     pub(super) fn check_credit(&self, connections: &Connections) -> Result<(), Option<Need>> {
@@ -56,7 +71,7 @@ impl Member {
     ) -> Result<(), Option<Need>> {
         self.check_credit(connections)?;
         let is_slow = self.probation > 0
-            || self.lag == super::Lag::Skip
+            || self.lag.may_skip()
                 && connections.lags_in_a_crowded_pool(self.conn.index(), body.len());
         let urgency = if is_slow { Urgency::CanWait } else { Urgency::Normal };
         connections.offer(self.conn.index(), self.tag(kind::PUBLISHED, sequence), body, urgency)?;
@@ -67,12 +82,30 @@ impl Member {
 
 impl Topics {
     /// Has the member fed when its connection is next tended, unless it waits already.
-    pub(super) fn fall_behind(&mut self, connections: &mut Connections, key: usize) {
+    pub(super) fn feed_later(&mut self, connections: &mut Connections, key: usize) {
         let Member { conn, line, .. } = self.members[key];
         if line.is_none() {
             self.join_line(connections, key, Need::Frame);
-            connections.slots[conn.index()].meters.refusals.add(1);
             connections.nudge(conn.index());
+        }
+    }
+
+    /// The same, and counts that its connection had no room.
+    pub(super) fn fall_behind(&mut self, connections: &mut Connections, key: usize) {
+        let Member { conn, line, .. } = self.members[key];
+        connections.slots[conn.index()].meters.refusals.add(u64::from(line.is_none()));
+        self.feed_later(connections, key);
+    }
+
+    pub(super) fn wait_for_start(&mut self, key: usize) {
+        let member = &mut self.members[key];
+        let line = &mut self.feeds[member.conn.index()].lines[Line::Start as usize];
+        member.line = Some((Line::Start, line.push_back(key)));
+    }
+
+    pub(super) fn start_if_due(&mut self, connections: &mut Connections, key: usize) {
+        if self.members[key].cursor <= self.topics[self.members[key].topic].next {
+            self.leave_line(connections, key);
         }
     }
 
@@ -102,6 +135,7 @@ impl Topics {
             Line::Loan => feeds.refused_loan.map(Need::Loan),
             Line::Pool => Some(Need::Pool),
             Line::Credit => Some(Need::Credit),
+            Line::Start => None,
         });
     }
 
@@ -109,7 +143,11 @@ impl Topics {
         // The publisher may have ended it meanwhile.
         let Some(&key) = self.feeds(index).members.get(&tag.number) else { return };
         let member = &mut self.members[key];
-        member.credit = member.credit.saturating_add_unsigned(tag.serial);
+        member.credit = match member.lag {
+            // Any message uses this up.
+            Lag::Latest => 1,
+            _ => member.credit.saturating_add_unsigned(tag.serial),
+        };
         if matches!(member.line, Some((Line::Credit, _))) {
             self.leave_line(connections, key);
             self.fall_behind(connections, key);
@@ -145,15 +183,11 @@ impl Topics {
         let (index, topic) = (member.conn.index(), member.topic);
         if member.is_skipping {
             member.check_credit(connections)?;
-            connections.offer(
-                index,
-                member.tag(kind::GAP, member.cursor),
-                &[][..],
-                Urgency::Normal,
-            )?;
-            (member.is_skipping, member.credit) = (false, member.credit - cost(0) as i64);
+            let gap = member.tag(kind::GAP, member.cursor);
+            connections.offer(index, gap, &[][..], Urgency::Normal)?;
+            (member.is_skipping, member.credit) = (false, member.credit - member.gap_cost());
         }
-        for sequence in member.cursor..member.end {
+        for sequence in member.cursor..member.due_end() {
             self.members[key].offer(
                 connections,
                 sequence,
@@ -164,7 +198,7 @@ impl Topics {
         if self.topics[topic].is_closed {
             self.dismiss(connections, key, Ending::TopicClosed);
         } else if let Some((len, source)) = self.members[key].holds_back {
-            self.check_holder(connections, key, len, source)?;
+            self.topics[topic].check_holder(connections, &self.members[key], len, source)?;
             self.let_topic_go_on(connections, key);
         }
         Ok(())
@@ -173,7 +207,9 @@ impl Topics {
     /// Notes that a member waits for nothing before `end` any more.
     pub(super) fn release(&mut self, connections: &mut Connections, key: usize, end: u64) {
         let member = &mut self.members[key];
-        let (index, backlog) = (member.conn.index(), &mut self.topics[member.topic].backlog);
+        let (index, Topic { backlog, meters, .. }) =
+            (member.conn.index(), &mut self.topics[member.topic]);
+        meters.waiting.set(meters.waiting.get() - (end.min(member.due_end()) - member.cursor));
         for sequence in member.cursor..end.min(member.end) {
             let holdings = &connections.slots[index].holdings;
             connections.account.discharge(holdings, member.holding(), backlog.body(sequence));
@@ -186,10 +222,13 @@ impl Topics {
         self.let_topic_go_on(connections, key);
     }
 
-    fn let_topic_go_on(&mut self, connections: &mut Connections, key: usize) {
+    pub(super) fn let_topic_go_on(&mut self, connections: &mut Connections, key: usize) {
         let member = &mut self.members[key];
         if member.holds_back.take().is_some() {
-            connections.events.push_back(Event::TopicReady { topic: self.topics[member.topic].id });
+            match &self.topics[member.topic] {
+                Topic { replica: Some(replica), .. } => replica.look_again(),
+                Topic { id, .. } => connections.events.push_back(Event::TopicReady { topic: *id }),
+            }
         }
     }
 }
@@ -197,6 +236,6 @@ impl Topics {
 impl Member {
     /// The two are apart, so that an unread subscription with `Lag::Hold` leaves the others a backlog.
     pub(super) fn holding(&self) -> Holding {
-        if self.lag == super::Lag::Hold { Holding::HeldBacklog } else { Holding::Backlog }
+        if self.lag == Lag::Hold { Holding::HeldBacklog } else { Holding::Backlog }
     }
 }

@@ -1,23 +1,22 @@
 //! What becomes of a message that a subscriber cannot be sent at once, by its [`Lag`].
 
-use super::{Lag, PROBATION, Topics};
+use super::{Lag, Member, PROBATION, Topic, Topics};
 use crate::connection::{Connections, Need};
 use crate::memory::{Claim, Holding, Source, Urgency};
 use crate::{CloseReason, Ending};
 
-impl Topics {
+impl Topic {
     /// Whether a member that may miss nothing could take one more message of this length, into its
     /// connection or into the backlog. If not, gives the room that it needs first.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_holder(
         &self,
         connections: &mut Connections,
-        key: usize,
+        member: &Member,
         len: usize,
         source: Source,
     ) -> Result<(), Option<Need>> {
-        let member = &self.members[key];
-        let (index, topic) = (member.conn.index(), &self.topics[member.topic]);
+        let index = member.conn.index();
         let (conn, is_waiting) = (&connections.slots[index], member.cursor < member.end);
         let claim = |holding| Claim::new(holding, len, source);
         if member.lag == Lag::Disconnect {
@@ -28,7 +27,7 @@ impl Topics {
                 && connections.try_out(index, len, claim(Holding::Lent)) == Err(Some(Need::Pool));
             return if is_only_short { Err(Some(Need::Pool)) } else { Ok(()) };
         }
-        if is_waiting && topic.next - member.cursor >= topic.options.backlog as u64 {
+        if is_waiting && member.end - member.cursor >= self.options.backlog as u64 {
             return Err(Some(Need::Frame));
         }
         let backlog = claim(Holding::HeldBacklog).with(Urgency::Promised);
@@ -43,16 +42,41 @@ impl Topics {
             .try_out(index, len, claim(Holding::Lent))
             .or_else(|need| need.map_or(Ok(()), |_| Err(need)))
     }
+}
 
-    /// Has the member wait for the topic's newest message, unless its policy gives up on that.
+impl Topics {
+    /// The member could not be sent the topic's newest message.
+    pub(super) fn on_lagging(&mut self, connections: &mut Connections, key: usize, sequence: u64) {
+        if self.members[key].is_early() {
+            return self.start_if_due(connections, key);
+        }
+        let is_usable = connections.slots[self.members[key].conn.index()].is_usable();
+        if self.members[key].lag != Lag::Hold {
+            self.give_up_if_too_far_behind(connections, key, sequence);
+        }
+        let Some(member) = self.members.get_mut(key).filter(|_| is_usable) else { return };
+        if member.is_replaying() {
+            member.replay_end = sequence + 1;
+            self.topics[member.topic].meters.waiting.add(1);
+        } else {
+            self.hold_over(connections, key, sequence);
+        }
+    }
+
+    /// Has the member wait for one more message in the backlog, unless its policy gives up on that.
     pub(super) fn hold_over(&mut self, connections: &mut Connections, key: usize, sequence: u64) {
         let may_wait =
             self.members[key].lag == Lag::Hold || self.make_room(connections, key, sequence);
-        let Some(member) = self.members.get_mut(key) else { return };
+        // One that was replaying may have skipped past it.
+        let Some(member) = self.members.get_mut(key).filter(|member| member.end <= sequence) else {
+            return;
+        };
         if !may_wait {
             return self.give_up(connections, key, sequence + 1);
         }
-        let (index, backlog) = (member.conn.index(), &mut self.topics[member.topic].backlog);
+        let (index, Topic { backlog, meters, .. }) =
+            (member.conn.index(), &mut self.topics[member.topic]);
+        meters.waiting.add(u64::from(!member.is_replaying()));
         backlog.add_waiter(sequence);
         member.end = sequence + 1;
         connections.account.charge(
@@ -72,14 +96,13 @@ impl Topics {
 
     /// Gives up on what has waited longest, until the member may wait for this message too.
     fn make_room(&mut self, connections: &mut Connections, key: usize, sequence: u64) -> bool {
-        self.give_up_if_too_far_behind(connections, key, sequence);
-        while let Some(member) = self.members.get(key) {
+        while let Some(member) = self.members.get(key).filter(|member| member.end <= sequence) {
             let (index, body) =
                 (member.conn.index(), self.topics[member.topic].backlog.body(sequence));
             let claim = connections.account.claim_for(Holding::Backlog, body.extent());
             let (account, holdings) = (&connections.account, &connections.slots[index].holdings);
             // Those that may skip wait for the newest alone, rather than leave none for faster ones.
-            let is_in_the_way = member.lag == Lag::Skip
+            let is_in_the_way = member.lag.may_skip()
                 && member.cursor < member.end
                 && account.is_crowded_for(holdings, body.len());
             if is_in_the_way {
@@ -95,28 +118,55 @@ impl Topics {
     }
 
     /// For a member without `Lag::Hold`, as the message with this number is published.
-    pub(super) fn give_up_if_too_far_behind(
+    fn give_up_if_too_far_behind(
         &mut self,
         connections: &mut Connections,
         key: usize,
         sequence: u64,
     ) {
         let member = &self.members[key];
-        let most = if member.is_skipping { 1 } else { self.topics[member.topic].options.backlog };
-        if member.cursor < member.end && sequence - member.cursor >= most as u64 {
+        // What the history still has is no part of its backlog.
+        let behind = if member.is_replaying() { member.end } else { sequence } - member.cursor;
+        let is_too_far = member.is_skipping
+            || member.lag == Lag::Latest
+            || behind >= self.topics[member.topic].options.backlog as u64;
+        if member.waiting() > 0 && is_too_far {
             self.give_up(connections, key, member.end);
         }
     }
 
-    /// Has the member miss all before `end`, or ends it.
+    /// The messages from the topic's next up to `end` will never come.
+    pub(super) fn skip_to(&mut self, connections: &mut Connections, key: usize, end: u64) {
+        for place in (0..self.topics[key].members.len()).rev() {
+            let member = self.topics[key].members[place];
+            if self.members[member].is_early() && self.members[member].cursor <= end {
+                self.leave_line(connections, member);
+            }
+            if self.members[member].cursor < end {
+                self.give_up(connections, member, end);
+            }
+        }
+        self.forget_unneeded(connections, key);
+        self.topics[key].next = end;
+        self.topics[key].meters.newest.set(end - 1);
+    }
+
+    /// Has the member miss all before `end` and all that it was to replay, or ends it.
     fn give_up(&mut self, connections: &mut Connections, key: usize, end: u64) {
         let member = &mut self.members[key];
-        if member.lag == Lag::Skip {
+        let (end, meters) = (end.max(member.replay_end), &self.topics[member.topic].meters);
+        if member.lag != Lag::Disconnect {
             member.missed += end - member.cursor;
+            meters.missed.add(end - member.cursor);
             (member.is_skipping, member.probation) = (true, PROBATION);
+            // Word of the gap needs no loan, and has a handle give back a frame that is unread.
+            if member.lag == Lag::Latest && member.awaits_memory() {
+                self.leave_line(connections, key);
+            }
             self.release(connections, key, end);
             self.fall_behind(connections, key);
         } else {
+            meters.too_slow.add(1);
             let (conn, topic) = (member.conn, self.topics[member.topic].name.clone());
             connections.endpoint.report(move |board| tracing::warn!(worker = board.name, %conn, topic, "a subscriber is too slow"));
             self.dismiss(connections, key, Ending::TooSlow);

@@ -1,12 +1,52 @@
 //! Subscribers joining and leaving a topic.
 
-use super::{Feeds, LAGS, Lag, MAX_NAME, MAX_SUBSCRIPTIONS, Member, Topics};
+use super::options::{Position, Start};
+use super::{
+    Feeds, Lag, MAX_NAME, MAX_SUBSCRIPTIONS, Member, SubscribeOptions, Topic, Topics, ending_code,
+};
 use crate::connection::Connections;
-use crate::wire::Violation;
 use crate::wire::tag::{Tag, kind};
+use crate::wire::{Violation, frame};
 use crate::{ConnId, Ending, Event};
 
+/// A subscription that the publisher has yet to take.
+#[derive(Clone, Copy)]
+pub(super) struct Application {
+    pub(super) conn: ConnId,
+    pub(super) number: u32,
+    options: SubscribeOptions,
+    credit: i64,
+}
+
+fn end(connections: &mut Connections, index: usize, number: u32, reason: Ending) {
+    connections.post(index, Tag::new(kind::END, number, ending_code(reason)), &[]);
+}
+
+impl Topic {
+    /// The number that a subscription begins with, and the first that it can be sent.
+    fn start_of(&self, options: SubscribeOptions) -> (u64, u64) {
+        let latest = self.oldest().max(self.next - 1);
+        let first = match options.start {
+            Start::Next => self.next,
+            Start::Latest => latest,
+            Start::At(Position { instance: Some(other), .. }) if other != self.instance => 1,
+            Start::At(Position { sequence, .. }) => sequence.max(1),
+        };
+        (first, first.max(if options.lag == Lag::Latest { latest } else { self.oldest() }))
+    }
+}
+
 impl Topics {
+    pub(crate) fn on_seek(&mut self, index: usize, tag: Tag, body: &[u8]) -> Result<(), Violation> {
+        let instance = (!body.is_empty()).then(|| frame::snapshot(body)).transpose()?;
+        let position =
+            Position { instance: instance.map(u64::from_le_bytes), sequence: tag.serial };
+        match self.feeds(index).seek.replace((tag.number, position)) {
+            None => Ok(()),
+            Some(_) => Err("a seek is not followed by its subscription"),
+        }
+    }
+
     pub(crate) fn on_subscribe(
         &mut self,
         connections: &mut Connections,
@@ -14,65 +54,120 @@ impl Topics {
         tag: Tag,
         name: &[u8],
     ) -> Result<Option<Event<'static>>, Violation> {
-        let (index, members) = (conn.index(), &self.feeds(conn.index()).members);
-        let lag = *LAGS.get(tag.serial as usize).ok_or("a subscription has no known policy")?;
-        if members.contains_key(&tag.number)
-            || members.len() >= MAX_SUBSCRIPTIONS
-            || name.len() > MAX_NAME
+        let application = self.read_application(connections, conn, tag)?;
+        if name.len() > MAX_NAME {
+            return Err("a topic's name is too long");
+        }
+        // Another worker may just have opened the topic, or published on it.
+        self.take_news(connections);
+        let name = String::from_utf8(name.to_vec()).ok();
+        match (name.as_ref().and_then(|name| self.names.get(name)), name) {
+            (Some(&key), _) => self.join(connections, key, application),
+            (None, Some(name)) if application.options.waits => self.waitlist.add(name, application),
+            _ => end(connections, conn.index(), tag.number, Ending::NoSuchTopic),
+        }
+        // Taken from the queue, so that `Joined` cannot overtake the `Left` of one that it replaces.
+        Ok(if connections.events.len() == 1 { connections.events.pop_back() } else { None })
+    }
+
+    fn read_application(
+        &mut self,
+        connections: &Connections,
+        conn: ConnId,
+        Tag { number, serial, budget, .. }: Tag,
+    ) -> Result<Application, Violation> {
+        let (index, seek) = (conn.index(), self.feeds(conn.index()).seek.take());
+        if seek.is_some_and(|(sought, _)| sought != number) {
+            return Err("a seek is not followed by its subscription");
+        }
+        let options = SubscribeOptions::decode(serial, seek.map(|(_, position)| position))?;
+        let is_version_2 = connections.slots[index].terms.version > 1;
+        if options.needs_version_2() && !is_version_2 {
+            return Err("a subscription has no known policy");
+        }
+        let members = &self.feeds[index].members;
+        if members.contains_key(&number)
+            || self.waitlist.contains((index, number))
+            || members.len() + self.waitlist.count(index) >= MAX_SUBSCRIPTIONS
         {
             return Err("a subscription's number is in use, or it is past a limit");
         }
-        let name = String::from_utf8(name.to_vec()).ok();
-        let found = name.and_then(|name| self.names.get(&name)).ok_or(Ending::NoSuchTopic);
-        let allowed = found.and_then(|&key| match self.topics[key].options.allows_hold {
-            false if lag == Lag::Hold => Err(Ending::HoldRefused),
-            _ => Ok(key),
-        });
-        let topic_key = match allowed {
-            Ok(key) => key,
-            Err(ending) => {
-                connections.post(index, Tag::new(kind::END, tag.number, ending as u64), &[]);
-                return Ok(None);
-            }
+        let credit = match options.lag {
+            Lag::Latest => 1,
+            _ if budget > 0 && is_version_2 => i64::from(budget) << 10,
+            _ => i64::MAX,
         };
-        let topic = &mut self.topics[topic_key];
-        let has_credit = tag.budget > 0 && connections.slots[index].terms.version > 1;
-        let member = Member {
+        Ok(Application { conn, number, options, credit })
+    }
+
+    /// Takes the subscriptions that have waited for a topic of this one's name.
+    pub(super) fn join_waiting(&mut self, connections: &mut Connections, key: usize) {
+        for application in self.waitlist.take(&self.topics[key].name) {
+            self.join(connections, key, application);
+        }
+    }
+
+    fn join(&mut self, connections: &mut Connections, topic_key: usize, application: Application) {
+        let Application { conn, number, options, credit } = application;
+        let (index, lag, topic) = (conn.index(), options.lag, &mut self.topics[topic_key]);
+        if lag == Lag::Hold && !topic.options.allows_hold {
+            return end(connections, index, number, Ending::HoldRefused);
+        }
+        topic.tell_workers_of_joining(lag);
+        let (first, cursor) = topic.start_of(options);
+        let mut member = Member {
             conn,
-            number: tag.number,
+            number,
             topic: topic_key,
             place: topic.members.len(),
             lag,
-            cursor: topic.next,
-            end: topic.next,
-            credit: if has_credit { i64::from(tag.budget) << 10 } else { i64::MAX },
+            cursor,
+            end: cursor,
+            replay_end: topic.next,
+            credit,
             line: None,
             age: None,
             holds_back: None,
             is_skipping: false,
             probation: 0,
-            missed: 0,
+            missed: cursor - first,
         };
+        let instance = topic.instance.to_le_bytes();
+        let is_version_2 = connections.slots[index].terms.version > 1;
+        let body = if is_version_2 { &instance[..] } else { &[] };
+        connections.post(index, member.tag(kind::START, first), body);
+        if first < cursor {
+            connections.post(index, member.tag(kind::GAP, cursor), &[]);
+            member.credit -= member.gap_cost();
+        }
         let key = self.members.insert(member);
-        self.feeds[index].members.insert(tag.number, key);
+        self.feeds[index].members.insert(number, key);
         topic.members.push(key);
-        topic.holders += usize::from(lag != Lag::Skip);
-        connections.post(index, member.tag(kind::START, member.cursor), &[]);
-        // So that it cannot overtake the `Left` of a subscription that it replaces.
+        topic.holders += usize::from(!lag.may_skip());
+        topic.meters.subscribers.set(topic.members.len() as u64);
+        topic.meters.missed.add(member.missed);
+        topic.meters.waiting.add(member.waiting());
+        topic.meters.lag.raise_to(member.waiting());
         connections.events.push_back(Event::Joined { topic: topic.id, conn });
-        Ok(if connections.events.len() == 1 { connections.events.pop_back() } else { None })
+        if cursor > topic.next {
+            self.wait_for_start(key);
+        } else if member.is_replaying() {
+            self.feed_later(connections, key);
+        }
     }
 
     pub(crate) fn on_unsubscribe(&mut self, connections: &mut Connections, index: usize, tag: Tag) {
         // The publisher may have ended it meanwhile.
         if let Some(&key) = self.feeds(index).members.get(&tag.number) {
             self.dismiss(connections, key, Ending::Unsubscribed);
+        } else if self.waitlist.remove((index, tag.number)) {
+            end(connections, index, tag.number, Ending::Unsubscribed);
         }
     }
 
     /// Ends a member, and tells both sides.
     pub(super) fn dismiss(&mut self, connections: &mut Connections, key: usize, reason: Ending) {
-        self.release(connections, key, self.members[key].end);
+        self.release(connections, key, self.members[key].due_end());
         self.leave_line(connections, key);
         let member = self.members.remove(key);
         let (index, topic) = (member.conn.index(), &mut self.topics[member.topic]);
@@ -81,13 +176,13 @@ impl Topics {
         if let Some(&moved) = topic.members.get(member.place) {
             self.members[moved].place = member.place;
         }
-        topic.holders -= usize::from(member.lag != Lag::Skip);
+        topic.holders -= usize::from(!member.lag.may_skip());
+        topic.meters.subscribers.set(topic.members.len() as u64);
+        topic.tell_workers_of_leaving(member.lag);
         connections.events.push_back(Event::Left { topic: topic.id, conn: member.conn, reason });
-        if topic.is_closed && topic.members.is_empty() {
-            self.topics.remove(member.topic);
-        }
+        self.remove_if_over(member.topic);
         if reason != Ending::ConnectionClosed {
-            connections.post(index, member.tag(kind::END, reason as u64), &[]);
+            end(connections, index, member.number, reason);
         }
     }
 
@@ -95,6 +190,7 @@ impl Topics {
     pub(crate) fn on_closed(&mut self, connections: &mut Connections, index: usize) {
         if index < self.feeds.len() {
             self.end_following(connections, index);
+            self.waitlist.remove_connection(index);
             for key in std::mem::take(&mut self.feeds[index].members).into_values() {
                 self.dismiss(connections, key, Ending::ConnectionClosed);
             }

@@ -6,21 +6,33 @@
 
 mod backlog;
 mod feeding;
+mod history;
 mod lagging;
 mod members;
+mod opening;
+mod options;
 mod publishing;
 mod subscribing;
+mod waiting;
+mod workers;
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use backlog::Backlog;
 use dlv_list::{Index, VecList};
 use feeding::Line;
-pub use publishing::{Subscriber, TopicOptions};
+use history::{Histories, History};
+pub use options::{Lag, SubscribeOptions, TopicOptions};
+pub use publishing::Subscriber;
 use slab::Slab;
+use waiting::Waitlist;
+pub(crate) use workers::Exchange;
+use workers::{Replica, Replicas, Worker};
 
 use crate::memory::{Claim, LEAST_CHARGE, Source};
-use crate::{ConnId, Ending, Error, Result, TopicId};
+use crate::stats::TopicMeters;
+use crate::{ConnId, Ending, Error, Result, SubscriptionId, TopicId};
 
 /// The most subscriptions on one connection, in each direction.
 const MAX_SUBSCRIPTIONS: usize = 1 << 16;
@@ -29,21 +41,7 @@ const PROBATION: u8 = 2;
 /// The longest name of a topic, which fits every connection's small message.
 const MAX_NAME: usize = 64;
 
-/// What happens when a subscriber falls a whole [backlog](TopicOptions::backlog) behind, or its
-/// connection's allowance of the publisher's pool is used up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Lag {
-    /// The publisher is held back, so nothing is lost.
-    Hold,
-    /// It goes on from the newest message, and is told which ones it missed.
-    Skip,
-    /// Its connection is closed.
-    Disconnect,
-}
-
 /// On the wire, each is its place here.
-const LAGS: [Lag; 3] = [Lag::Hold, Lag::Skip, Lag::Disconnect];
 const ENDINGS: [Ending; 6] = [
     Ending::Unsubscribed,
     Ending::NoSuchTopic,
@@ -63,6 +61,13 @@ pub(crate) struct Topics {
     laggards: Vec<usize>,
     /// By the index of the connection.
     feeds: Vec<Feeds>,
+    histories: Histories,
+    waitlist: Waitlist,
+    /// Our subscriptions with `Lag::Latest` that have had a message since the last poll began.
+    served: Vec<SubscriptionId>,
+    /// Present on one of several workers.
+    pub(crate) worker: Option<Worker>,
+    replicas: Replicas,
 }
 
 impl Topics {
@@ -70,6 +75,10 @@ impl Topics {
         self.feeds.resize_with(self.feeds.len().max(index + 1), Feeds::default);
         &mut self.feeds[index]
     }
+}
+
+fn ending_code(ending: Ending) -> u64 {
+    ENDINGS.iter().position(|known| *known == ending).expect("a publisher can send it") as u64
 }
 
 /// The credit that a message or a gap uses.
@@ -80,14 +89,19 @@ pub(crate) fn cost(len: usize) -> usize {
 struct Topic {
     id: TopicId,
     name: String,
+    instance: u64,
     options: TopicOptions,
     next: u64,
     backlog: Backlog,
+    history: History,
     members: Vec<usize>,
     /// How many of those may miss nothing.
     holders: usize,
     /// It stays only until its members have had the rest.
     is_closed: bool,
+    /// Present if it is this worker's part of a runtime's topic.
+    replica: Option<Box<Replica>>,
+    meters: Arc<TopicMeters>,
 }
 
 /// A subscription, as its publisher knows it.
@@ -102,6 +116,8 @@ struct Member {
     /// It waits in the backlog for the messages from `cursor` up to `end`.
     cursor: u64,
     end: u64,
+    /// If this is above `end`, it is to be sent the messages between the two from the history.
+    replay_end: u64,
     /// It is sent more while this is positive.
     credit: i64,
     /// Where it stands while it has something to be sent, or holds its topic back.
@@ -117,17 +133,34 @@ struct Member {
     missed: u64,
 }
 
+impl Member {
+    fn is_replaying(&self) -> bool {
+        self.end < self.replay_end
+    }
+
+    /// The end of what it has yet to be sent.
+    fn due_end(&self) -> u64 {
+        self.end.max(self.replay_end)
+    }
+
+    fn waiting(&self) -> u64 {
+        self.due_end() - self.cursor
+    }
+}
+
 /// A connection's subscriptions, in both directions.
 #[derive(Default)]
 struct Feeds {
     /// The peer's, by its numbers for them.
     members: BTreeMap<u32, usize>,
     /// By [`Line`].
-    lines: [VecList<usize>; 4],
+    lines: [VecList<usize>; 5],
     /// The last large message that the connection's allowance refused.
     refused_loan: Option<Claim>,
     /// The members whose waiting messages may be given up on, from the one that has waited longest.
     sheddable: VecList<usize>,
+    /// Where the peer's next subscription, which has this number, is to start.
+    seek: Option<(u32, options::Position)>,
     /// Ours, by our numbers.
     following: Slab<subscribing::Following>,
 }

@@ -24,6 +24,8 @@ pub(crate) mod kind {
     /// Since version 2.
     pub const CREDIT: u8 = 11;
     pub const LAST_CALL: u8 = 32;
+    /// Since version 2.
+    pub const SEEK: u8 = 24;
     /// In version 2, a receiver ignores the kinds from here on that it does not know.
     pub const FIRST_OPTIONAL: u8 = 128;
 }

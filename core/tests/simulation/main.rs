@@ -1,10 +1,14 @@
 //! The `testing` module, and through it the parts of calls and topics that need an exact order of
 //! events. These tests run in parallel, and all at the same addresses.
 
+mod across_workers;
 mod calls;
 mod handles;
+mod history;
+mod latest;
 mod overload;
 mod services;
+mod subscribers;
 mod topics;
 
 use sidelane::testing::{Node, Probe, Simulation};

@@ -3,6 +3,7 @@
 mod deadlines;
 mod draining;
 mod reconnecting;
+mod renewal;
 
 use std::time::Duration;
 
