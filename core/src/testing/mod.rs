@@ -23,6 +23,7 @@
 //! # Ok::<(), sidelane::Error>(())
 //! ```
 
+mod note;
 mod probe;
 mod service;
 mod tasks;
@@ -33,6 +34,7 @@ use std::sync::Arc;
 use std::task::{self, Poll, Waker};
 use std::time::{Duration, Instant};
 
+pub use note::Note;
 pub use probe::Probe;
 use service::{Fate, Service};
 pub use tasks::{Spawner, Task};

@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use super::Note;
 use crate::{CallError, CloseReason, ConnId, Context, Event, Handler, Responder};
 
 /// A peer for the handler under test. It accepts everyone, and notes what it gets, oldest first.
@@ -7,6 +8,8 @@ use crate::{CallError, CloseReason, ConnId, Context, Event, Handler, Responder};
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Probe {
+    /// Every event, of whatever kind. The other lists have the most common ones again, to compare.
+    pub events: Vec<Note>,
     /// The connections that have opened.
     pub connections: Vec<ConnId>,
     /// The bodies of messages.
@@ -25,6 +28,7 @@ pub struct Probe {
 
 impl Handler for Probe {
     fn event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
+        self.events.push(Note::of(&event));
         match event {
             Event::Request(request) => drop(cx.accept(request)),
             Event::Connected { conn, .. } => self.connections.push(conn),

@@ -7,6 +7,7 @@ mod handles;
 mod history;
 mod latest;
 mod overload;
+mod probe;
 mod services;
 mod subscribers;
 mod topics;
