@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::BinaryBytes;
-use sidelane::stats::{Connection, Holder, Snapshot, Worker};
+use sidelane::stats::{Connection, Holder, Snapshot, Topic, Worker};
 
 use crate::failure::{Failure, print};
 
@@ -85,6 +85,12 @@ fn describe(worker: &Worker) -> String {
         text += &connections_table(&worker.connections);
     }
     text += &fallbacks(worker);
+    if !worker.topics.is_empty() {
+        text += &topics_table(&worker.topics);
+    }
+    if worker.updates_missed > 0 {
+        let _ = writeln!(text, "  its subscriptions missed {} messages", worker.updates_missed);
+    }
     if !worker.holders.is_empty() {
         text += &holders_table(&worker.holders);
     }
@@ -145,6 +151,28 @@ fn holders_table(holders: &[Holder]) -> String {
         who.into_iter().chain(held.map(|bytes| BinaryBytes(bytes).to_string())).collect()
     };
     table("holder,peer,pid,state,of the pool,lent,queued,backlog,kept", holders.iter().map(row))
+}
+
+fn topics_table(topics: &[Topic]) -> String {
+    let heading = "topic,newest,subscribers,waiting,lag,missed,too slow,held back,history";
+    let row = |one: &Topic| {
+        let counts = [
+            one.newest,
+            one.subscribers,
+            one.waiting,
+            one.lag,
+            one.missed,
+            one.too_slow,
+            one.refusals,
+        ];
+        let mut history = format!("{} ({})", one.history_messages, BinaryBytes(one.history_bytes));
+        if one.history_dropped > 0 {
+            let _ = write!(history, ", CUT SHORT by {}: raise pool.size", one.history_dropped);
+        }
+        let cells = [plain(&one.name)].into_iter().chain(counts.map(|count| count.to_string()));
+        cells.chain([history]).collect()
+    };
+    table(heading, topics.iter().map(row))
 }
 
 fn connections_table(connections: &[Connection]) -> String {

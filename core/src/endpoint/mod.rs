@@ -108,12 +108,10 @@ impl Endpoint {
     /// [`Error::PoolEmpty`] if there is no room now, and [`Error::TooLarge`] if there never will be.
     #[inline]
     pub fn alloc(&mut self, len: usize) -> Result<Buf> {
-        self.connections.check_origin()?;
-        self.connections.account.check_len(len)?;
-        match self.connections.account.pool.alloc(len) {
-            Some(buf) => Ok(buf),
-            None => self.alloc_in_place_of_history(len),
-        }
+        let Self { connections, topics, .. } = self;
+        connections.check_origin()?;
+        connections.account.check_len(len)?;
+        topics.alloc(connections, len).ok_or_else(|| connections.refuse_alloc())
     }
 
     /// The bytes of the pool that are in no buffer.

@@ -3,8 +3,8 @@
 use super::Endpoint;
 use crate::memory::Source;
 use crate::{
-    Buf, ConnId, Lag, Payload, Refused, Result, SubscribeOptions, Subscriber, SubscriptionId,
-    TopicId, TopicOptions,
+    ConnId, Lag, Payload, Refused, Result, SubscribeOptions, Subscriber, SubscriptionId, TopicId,
+    TopicOptions,
 };
 #[cfg(doc)]
 use crate::{Error, Event};
@@ -18,13 +18,6 @@ impl Endpoint {
     /// [history](TopicOptions::history) that the pool could never hold.
     pub fn topic(&mut self, name: &str, options: TopicOptions) -> Result<TopicId> {
         self.topics.open(&mut self.connections, name, options)
-    }
-
-    /// The pool has no room for the application, which is owed an event unless history makes some.
-    #[cold]
-    pub(super) fn alloc_in_place_of_history(&mut self, len: usize) -> Result<Buf> {
-        let buf = self.topics.alloc_in_place_of_history(&mut self.connections, len);
-        buf.ok_or_else(|| self.connections.refuse_alloc())
     }
 
     /// Publishes a copy of `body`, and returns its sequence number. They count from 1.
@@ -64,7 +57,7 @@ impl Endpoint {
             return Err(Refused { error, buf: body });
         }
         let buf = body.into_pool(&mut connections.account).or_else(|body| {
-            drop(topics.alloc_in_place_of_history(connections, body.as_ref().len()));
+            drop(topics.alloc(connections, body.as_ref().len()));
             connections.take_payload(body)
         })?;
         let transit = is_received.then(|| buf.extent());

@@ -286,14 +286,20 @@ impl Simulation {
         self.services[node.service].is_stalled = true;
     }
 
+    /// The same for the [chosen worker](Node::worker) alone.
+    pub fn stall_worker<H, M>(&mut self, node: Node<H, M>) {
+        self.services[node.service].stalled_workers.insert(node.worker);
+    }
+
     /// Has each connection that others now have to a service answer [`Error::Full`].
     pub fn fill<H, M>(&mut self, node: Node<H, M>) {
         self.jam(node.service, true);
     }
 
-    /// Undoes [`stall`](Self::stall) and [`fill`](Self::fill).
+    /// Undoes [`stall`](Self::stall), [`stall_worker`](Self::stall_worker) and [`fill`](Self::fill).
     pub fn resume<H, M>(&mut self, node: Node<H, M>) {
         self.services[node.service].is_stalled = false;
+        self.services[node.service].stalled_workers.clear();
         self.jam(node.service, false);
     }
 

@@ -1,6 +1,7 @@
 //! A runtime's workers, or a handle's driver, with no threads.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -83,7 +84,16 @@ pub(super) struct Service {
     pub(super) pools: Vec<PoolId>,
     stopper: Stopper,
     pub(super) is_stalled: bool,
+    pub(super) stalled_workers: BTreeSet<usize>,
     pub(super) fate: Fate,
+}
+
+fn running<'a>(
+    drivers: &'a mut [Box<dyn Driver>],
+    stalled: &BTreeSet<usize>,
+) -> impl Iterator<Item = &'a mut Box<dyn Driver>> {
+    let drivers = drivers.iter_mut().enumerate();
+    drivers.filter_map(|(index, driver)| (!stalled.contains(&index)).then_some(driver))
 }
 
 impl Service {
@@ -107,6 +117,7 @@ impl Service {
             pools: Vec::new(),
             stopper: seats[0].stopper.clone(),
             is_stalled: false,
+            stalled_workers: BTreeSet::new(),
             fate: Fate::Running,
         };
         Ok((service, placements.into_iter().zip(seats).collect()))
@@ -158,7 +169,7 @@ impl Service {
             return false;
         }
         let mut was_busy = self.executor.run(now);
-        for driver in &mut self.drivers {
+        for driver in running(&mut self.drivers, &self.stalled_workers) {
             driver.with_endpoint(&mut |endpoint| {
                 _ = endpoint.calls.keep_deadlines(&mut endpoint.connections)
             });
@@ -182,7 +193,8 @@ impl Service {
     }
 
     pub(super) fn next_deadline(&mut self) -> Option<Instant> {
-        let drivers = self.drivers.iter_mut().filter(|_| self.fate == Fate::Running);
+        let drivers = running(&mut self.drivers, &self.stalled_workers)
+            .filter(|_| self.fate == Fate::Running);
         let deadlines = drivers
             .filter_map(|driver| driver.next_deadline())
             .chain(self.executor.next_deadline());

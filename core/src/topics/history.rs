@@ -88,9 +88,15 @@ impl Topics {
         }
     }
 
-    /// Lets go of history until a buffer of this length fits, so that it never starves a publisher.
+    /// A buffer for the application. History makes room for it, and so never starves a publisher.
+    #[inline(always)]
+    pub(crate) fn alloc(&mut self, connections: &mut Connections, len: usize) -> Option<Buf> {
+        let buf = connections.account.pool.alloc(len);
+        buf.or_else(|| self.alloc_in_place_of_history(connections, len))
+    }
+
     #[cold]
-    pub(crate) fn alloc_in_place_of_history(
+    fn alloc_in_place_of_history(
         &mut self,
         connections: &mut Connections,
         len: usize,

@@ -16,6 +16,7 @@ pub(super) struct Application {
     pub(super) number: u32,
     options: SubscribeOptions,
     credit: i64,
+    has_waited: bool,
 }
 
 fn end(connections: &mut Connections, index: usize, number: u32, reason: Ending) {
@@ -24,10 +25,13 @@ fn end(connections: &mut Connections, index: usize, number: u32, reason: Ending)
 
 impl Topic {
     /// The number that a subscription begins with, and the first that it can be sent.
-    fn start_of(&self, options: SubscribeOptions) -> (u64, u64) {
-        let latest = self.oldest().max(self.next - 1);
+    fn start_of(&self, Application { options, has_waited, .. }: Application) -> (u64, u64) {
+        // A replica may be behind. One that has waited is owed all that was published since the opening.
+        let replica = self.replica.as_ref().filter(|_| !has_waited);
+        let next = replica.map_or(self.next, |replica| replica.next_of_runtime());
+        let latest = self.oldest().max(next - u64::from(self.options.history > 0));
         let first = match options.start {
-            Start::Next => self.next,
+            Start::Next => next,
             Start::Latest => latest,
             Start::At(Position { instance: Some(other), .. }) if other != self.instance => 1,
             Start::At(Position { sequence, .. }) => sequence.max(1),
@@ -97,24 +101,24 @@ impl Topics {
             _ if budget > 0 && is_version_2 => i64::from(budget) << 10,
             _ => i64::MAX,
         };
-        Ok(Application { conn, number, options, credit })
+        Ok(Application { conn, number, options, credit, has_waited: false })
     }
 
     /// Takes the subscriptions that have waited for a topic of this one's name.
     pub(super) fn join_waiting(&mut self, connections: &mut Connections, key: usize) {
         for application in self.waitlist.take(&self.topics[key].name) {
-            self.join(connections, key, application);
+            self.join(connections, key, Application { has_waited: true, ..application });
         }
     }
 
     fn join(&mut self, connections: &mut Connections, topic_key: usize, application: Application) {
-        let Application { conn, number, options, credit } = application;
+        let Application { conn, number, options, credit, .. } = application;
         let (index, lag, topic) = (conn.index(), options.lag, &mut self.topics[topic_key]);
         if lag == Lag::Hold && !topic.options.allows_hold {
             return end(connections, index, number, Ending::HoldRefused);
         }
         topic.tell_workers_of_joining(lag);
-        let (first, cursor) = topic.start_of(options);
+        let (first, cursor) = topic.start_of(application);
         let mut member = Member {
             conn,
             number,

@@ -47,6 +47,7 @@ mod soundness;
 mod streams;
 mod tcp;
 mod tls;
+mod topics;
 mod transfers;
 mod two_hosts;
 mod workers;
@@ -59,6 +60,7 @@ fn main() {
         transfers::tests(),
         calls::tests(),
         fanout::tests(),
+        topics::tests(),
         forwarding::tests(),
         handles::tests(),
         overload::tests(),

@@ -76,9 +76,15 @@ fn a_worker_without_subscribers_is_sent_nothing_until_it_has_one() {
 fn a_stalled_worker_holds_up_nobody_and_its_subscribers_follow_their_policies() {
     for lag in [Lag::Skip, Lag::Latest, Lag::Disconnect] {
         let (mut stage, topic, far) = with_far_subscriber(across(), lag);
-        // Worker 1 has no turn meanwhile.
-        stage.publish(topic, 1..1001, 64 * KIB);
+        let near = stage.subscribe(SubscribeOptions::new(Lag::Hold));
+        stage.sim.stall_worker(stage.publisher.worker(1));
+        for sequence in 1..1001 {
+            stage.publish(topic, sequence..sequence + 1, 64 * KIB);
+            stage.sim.step();
+        }
+        assert_eq!(stage.seen(near), [Start(1), Got(1..1001)]);
         assert!(stage.on(0, |cx| cx.pool_free()) > 2900 * KIB);
+        stage.sim.resume(stage.publisher);
         match lag {
             Lag::Disconnect => assert_eq!(stage.seen(far), [Start(1), End(Ending::TooSlow)]),
             _ => assert_eq!(stage.seen(far), [Start(1), Missed(1..1000), Got(1000..1001)]),

@@ -5,6 +5,7 @@
 mod handler;
 mod ledger;
 mod tasks;
+mod topics;
 mod world;
 
 use std::ops::Range;
@@ -19,49 +20,59 @@ fn seeds() -> Range<u64> {
         .map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
 }
 
-fn run(seeds: impl Iterator<Item = u64>) -> Counts {
+/// Gives the counts of what happened with a seed, and a hash of its order.
+type World = fn(u64) -> (Counts, u64);
+
+fn run(world: World, seeds: impl Iterator<Item = u64>) -> Counts {
     let mut total = Counts::new();
     for seed in seeds {
-        let Ok((counts, trace)) = catch_unwind(|| world::run(seed)) else {
+        let Ok((counts, trace)) = catch_unwind(|| world(seed)) else {
             panic!(
                 "seed {seed} failed; SIDELANE_TEST_SEEDS={seed} scripts/test unit every_promise replays it"
             );
         };
         if seed % 10 == 0 {
-            assert_eq!(world::run(seed).1, trace, "seed {seed} does not replay");
+            assert_eq!(world(seed).1, trace, "seed {seed} does not replay");
         }
         counts.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
     }
     total
 }
 
-#[test]
-fn every_promise_holds_under_random_work_and_faults() {
+/// Each of `troubles` must come about, since a run that never got into trouble would show nothing.
+fn check(world: World, troubles: &[&str]) {
     let threads = std::thread::available_parallelism().unwrap().get();
     let mut total = Counts::new();
     std::thread::scope(|scope| {
-        let parts =
-            (0..threads).map(|at| scope.spawn(move || run(seeds().skip(at).step_by(threads))));
+        let parts = (0..threads)
+            .map(|at| scope.spawn(move || run(world, seeds().skip(at).step_by(threads))));
         for (what, count) in Vec::from_iter(parts).into_iter().flat_map(|part| part.join().unwrap())
         {
             *total.entry(what).or_default() += count;
         }
     });
     println!("seeds {:?}: {total:#?}", seeds());
-    // A run that never got into trouble would show nothing.
-    if seeds().count() >= 100 {
-        let troubles = [
-            "send refused",
-            "response refused",
-            "publish refused",
-            "gap",
-            "call timed out",
-            "call cancelled",
-            "peer lost",
-            "drained",
-        ];
-        troubles
-            .into_iter()
-            .for_each(|what| assert!(total.contains_key(what), "never happened: {what}"));
+    for what in troubles.iter().filter(|_| seeds().count() >= 100) {
+        assert!(total.contains_key(what), "never happened: {what}");
     }
+}
+
+#[test]
+fn every_promise_of_topics_holds_under_random_work_and_faults() {
+    check(topics::run, &topics::TROUBLES);
+}
+
+#[test]
+fn every_promise_holds_under_random_work_and_faults() {
+    let troubles = [
+        "send refused",
+        "response refused",
+        "publish refused",
+        "gap",
+        "call timed out",
+        "call cancelled",
+        "peer lost",
+        "drained",
+    ];
+    check(world::run, &troubles);
 }

@@ -52,7 +52,7 @@ impl Topic {
         replica.holders += usize::from(lag == Lag::Hold);
         replica.inlet().has_holders.store(replica.holders > 0, SeqCst);
         if !replica.inlet().wants_messages.swap(true, SeqCst) {
-            self.next = replica.shared.next.load(SeqCst);
+            self.next = replica.next_of_runtime();
             self.meters.newest.set(self.next - 1);
         }
     }
@@ -115,7 +115,7 @@ impl Topics {
         key
     }
 
-    /// The other workers' part of [`admit`](Self::admit).
+    /// As [`admit`](Self::admit).
     pub(super) fn admit_across_workers(
         &mut self,
         connections: &mut Connections,
@@ -130,13 +130,24 @@ impl Topics {
         let remedy =
             "a topic across workers carries a quarter of the smallest pool.size, so raise that";
         Error::check_len(len, replica.worker.exchange.smallest_pool / MESSAGE_DIVISOR, remedy)?;
-        if self.have_lanes_room(connections, key, len)
-            && self.have_holders_room(connections, key, len, source)
-        {
+        if self.have_workers_room(connections, key, len, source) {
             return Ok(());
         }
         self.topics[key].replica().refused = Some((len, source));
         Err(self.topics[key].refuse())
+    }
+
+    /// If not, this worker will be told to look at the topic again.
+    fn have_workers_room(
+        &mut self,
+        connections: &mut Connections,
+        key: usize,
+        len: usize,
+        source: Source,
+    ) -> bool {
+        !self.topics[key].replica().is_held
+            && self.have_lanes_room(connections, key, len)
+            && self.have_holders_room(connections, key, len, source)
     }
 
     fn have_lanes_room(&mut self, connections: &mut Connections, key: usize, len: usize) -> bool {
@@ -191,7 +202,7 @@ impl Topics {
     /// The same until nothing is left, or as much has come as was waiting at the start.
     pub(crate) fn take_last_news(&mut self, connections: &mut Connections) {
         let behind = |(_, topic): (usize, &Topic)| {
-            topic.replica.as_ref().map(|replica| replica.shared.next.load(SeqCst) - topic.next)
+            topic.replica.as_ref().map(|replica| replica.next_of_runtime() - topic.next)
         };
         self.take_news(connections);
         let mut left: u64 = self.topics.iter().filter_map(behind).sum();
@@ -217,8 +228,7 @@ impl Topics {
         } else if is_closed {
             self.unlist(connections, key);
         } else if let Some((len, source)) = topic.replica().refused
-            && self.have_lanes_room(connections, key, len)
-            && self.have_holders_room(connections, key, len, source)
+            && self.have_workers_room(connections, key, len, source)
         {
             self.topics[key].replica().refused = None;
             connections.events.push_back(Event::TopicReady { topic: self.topics[key].id });
@@ -229,7 +239,8 @@ impl Topics {
     /// Publishes on the replica what has come through its lanes, and counts that.
     fn take_arrivals(&mut self, connections: &mut Connections, key: usize) -> usize {
         let topic = &mut self.topics[key];
-        let end = topic.replica().shared.next.load(SeqCst);
+        let end = topic.replica().next_of_runtime();
+        topic.replica().is_held = false;
         if topic.members.is_empty() && topic.options.history == 0 {
             topic.replica().inlet().wants_messages.store(false, SeqCst);
             topic.next = end;
@@ -275,14 +286,13 @@ impl Topics {
             Arrival::NotYet => return false,
         };
         if !self.have_holders_room(connections, key, len, Source::Application) {
+            self.topics[key].replica().is_held = true;
             return false;
         }
         let body = if from == self.topics[key].replica().worker.index {
             self.topics[key].replica().take(from)
         } else {
-            let buf = connections.account.pool.alloc(len);
-            let Some(mut copy) = buf.or_else(|| self.alloc_in_place_of_history(connections, len))
-            else {
+            let Some(mut copy) = self.alloc(connections, len) else {
                 self.await_pool(key);
                 return false;
             };

@@ -17,6 +17,8 @@ pub(in crate::topics) struct Replica {
     pub(super) holders: usize,
     /// The length and source of a message that was refused, for which `TopicReady` is owed.
     pub(super) refused: Option<(usize, Source)>,
+    /// One of its holders has no room for the next message that has come.
+    pub(super) is_held: bool,
     /// It is among the topics that wait for the pool.
     pub(super) awaits_pool: bool,
     /// The oldest message of each lane.
@@ -44,6 +46,7 @@ impl Replica {
             is_open: false,
             holders: 0,
             refused: None,
+            is_held: false,
             awaits_pool: false,
             has_made_room: false,
         })
@@ -51,6 +54,11 @@ impl Replica {
 
     pub(super) fn inlet(&self) -> &Inlet {
         &self.shared.inlets[self.worker.index]
+    }
+
+    /// The number that the next message of any worker will get.
+    pub(in crate::topics) fn next_of_runtime(&self) -> u64 {
+        self.shared.next.load(SeqCst)
     }
 
     /// Has this worker look at the topic again in its next poll.
