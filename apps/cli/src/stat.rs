@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::BinaryBytes;
-use sidelane::stats::{Connection, Holder, Snapshot, Topic, Worker};
+use sidelane::stats::{Calls, Connection, Histogram, Holder, Snapshot, Topic, Worker};
 
 use crate::failure::{Failure, print};
 
@@ -81,6 +81,7 @@ fn describe(worker: &Worker) -> String {
         BinaryBytes(traffic.operation_bytes),
         traffic.refusals,
     );
+    text += &calls(&worker.calls);
     if !worker.connections.is_empty() {
         text += &connections_table(&worker.connections);
     }
@@ -95,9 +96,7 @@ fn describe(worker: &Worker) -> String {
         text += &holders_table(&worker.holders);
     }
     if !worker.closes.is_empty() {
-        let counts =
-            worker.closes.iter().map(|(reason, count)| format!("{count} {}", plain(reason)));
-        let _ = writeln!(text, "  closes: {}", counts.collect::<Vec<_>>().join(", "));
+        let _ = writeln!(text, "  closes: {}", tally(&worker.closes));
     }
     for close in &worker.recent_closes {
         let peer = plain(close.peer.as_deref().unwrap_or("(never opened)"));
@@ -107,13 +106,47 @@ fn describe(worker: &Worker) -> String {
     text
 }
 
+fn tally(counts: &BTreeMap<String, u64>) -> String {
+    let parts = counts.iter().map(|(name, count)| format!("{count} {}", plain(name)));
+    parts.collect::<Vec<_>>().join(", ")
+}
+
+fn calls(calls: &Calls) -> String {
+    let mut text = latency(&calls.latency).unwrap_or_default();
+    for (error, causes) in &calls.failures {
+        let _ = writeln!(text, "  calls {}: {}", plain(&error.replace('_', " ")), tally(causes));
+    }
+    if !calls.failures_sent.is_empty() {
+        let _ = writeln!(text, "  peers' calls failed here: {}", tally(&calls.failures_sent));
+    }
+    text
+}
+
+/// A percentile is given as the bound of its bucket.
+fn latency(histogram: &Histogram) -> Option<String> {
+    let Histogram { bounds_ns, counts, sum_ns, samples, .. } = histogram;
+    let total = counts.iter().map(|count| *count as f64).sum::<f64>();
+    let longest = bounds_ns.last().filter(|_| total > 0.0)?;
+    let percentiles = [50, 90, 99, 100].map(|percent| {
+        let mut so_far = 0.0;
+        let bound = counts.iter().zip(bounds_ns).find(|(count, _)| {
+            so_far += **count as f64;
+            100.0 * so_far >= f64::from(percent) * total
+        });
+        match bound {
+            Some((_, ns)) => format!("{percent}% within {:?}", Duration::from_nanos(*ns)),
+            None => format!("under {percent}% within {:?}", Duration::from_nanos(*longest)),
+        }
+    });
+    let (mean, percentiles) = (time((sum_ns / total) as u64), percentiles.join(", "));
+    Some(format!("  about {total} calls ({samples} timed): mean {mean}, {percentiles}\n"))
+}
+
 /// The totals, and then each reason that open connections have, with the first of those.
 fn fallbacks(worker: &Worker) -> String {
     let mut text = String::new();
     for (transport, causes) in &worker.fallbacks {
-        let counts = causes.iter().map(|(cause, count)| format!("{count} {}", plain(cause)));
-        let counts = counts.collect::<Vec<_>>().join(", ");
-        let _ = writeln!(text, "  fallbacks from {}: {counts}", plain(transport));
+        let _ = writeln!(text, "  fallbacks from {}: {}", plain(transport), tally(causes));
         let mut by_reason = BTreeMap::<_, Vec<_>>::new();
         for one in &worker.connections {
             one.fallbacks
@@ -212,4 +245,24 @@ fn table(heading: &str, body: impl Iterator<Item = Vec<String>>) -> String {
         format!("{}\n", cells.collect::<String>().trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn calls_show_by_percentile_and_by_cause() {
+        let calls = serde_json::json!({
+            "latency": { "bounds_ns": [1000, 2000], "counts": [50, 49, 1], "sum_ns": 15e4, "samples": 9 },
+            "failures": { "outcome_unknown": { "closed": 1, "timed_out": 2 } },
+            "failures_sent": { "overloaded": 3 },
+        });
+        assert_eq!(
+            super::calls(&serde_json::from_value(calls).unwrap()),
+            "  about 100 calls (9 timed): mean 1.5µs, 50% within 1µs, 90% within 2µs, 99% within 2µs, \
+             under 100% within 2µs\n  \
+             calls outcome unknown: 1 closed, 2 timed_out\n  \
+             peers' calls failed here: 3 overloaded\n"
+        );
+        assert_eq!(super::calls(&Default::default()), "");
+    }
 }

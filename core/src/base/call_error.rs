@@ -25,6 +25,7 @@ pub enum CallError {
 impl CallError {
     /// The code with which the library fails a call that the server's pool had no room for in time.
     pub const OVERLOADED: u32 = u32::MAX - 1;
+    pub(crate) const DROPPED: u32 = u32::MAX;
 }
 
 /// What ended a call before its response.
@@ -45,3 +46,24 @@ pub enum Cause {
     /// A [handle](crate::handle) could not make it.
     Refused(Box<Error>),
 }
+
+/// What causes are counted under.
+pub(crate) const CAUSE_LABELS: [&str; 5] =
+    ["timed_out", "cancelled", "closed", "draining", "refused"];
+
+impl Cause {
+    /// Its place among [`CAUSE_LABELS`].
+    pub(crate) fn index(&self) -> usize {
+        match self {
+            Self::TimedOut => 0,
+            Self::Cancelled => 1,
+            Self::Closed(_) => 2,
+            Self::Draining => 3,
+            Self::Refused(_) => 4,
+        }
+    }
+}
+
+/// The library's own codes, and what each is counted under.
+pub(crate) const LIBRARY_CODES: [(u32, &str); 2] =
+    [(CallError::DROPPED, "dropped"), (CallError::OVERLOADED, "overloaded")];

@@ -15,6 +15,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use address::{Address, Transport};
 pub(crate) use address::{Location, is_plain};
+pub(crate) use call_error::{CAUSE_LABELS, LIBRARY_CODES};
 pub use call_error::{CallError, Cause};
 pub(crate) use epoll::{
     EDGES, WAIT_BATCH, Watched, new_epoll, new_eventfd, new_timer, set_timer, wait,

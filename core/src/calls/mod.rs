@@ -4,6 +4,7 @@
 //! an answer needs.
 
 mod last_call;
+mod sampling;
 mod table;
 
 use std::time::{Duration, Instant};
@@ -45,6 +46,7 @@ pub(crate) fn fail(
     let (index, tag) = (connections.usable(call.conn)?, tag(call, kind::FAILURE, code));
     let text = &text.as_bytes()[..text.len().min(MAX_TEXT)];
     connections.answer_with_what_fits(index, tag, text);
+    connections.endpoint.board.meters.calls.note_failure_sent(code);
     Ok(())
 }
 
@@ -104,8 +106,10 @@ impl Calls {
 
     /// A call that is never sent, and so ends by its timeout unless it is cancelled.
     pub(crate) fn remind(&mut self, timeout: Duration, token: u64) -> Result<CallId> {
-        self.next_id(ConnId::NONE)
-            .inspect(|id| self.insert(*id, table::nanoseconds(timeout), token))
+        let id = self.next_id(ConnId::NONE)?;
+        self.sampler.pass_over();
+        self.insert(id, table::nanoseconds(timeout), token);
+        Ok(id)
     }
 
     /// Ends the call that a response or a failure is for, unless it has ended.
@@ -120,7 +124,8 @@ impl Calls {
         let call = CallId { conn: message.conn(), serial: tag.serial };
         let token = self.remove(call)?;
         connections.slots[call.conn.index()].open_calls -= 1;
-        Some(Event::Response { call, token, result: outcome(message) })
+        let result = outcome(message).inspect_err(|error| self.meters.calls.note_failure(error));
+        Some(Event::Response { call, token, result })
     }
 
     /// Says whether it was still open.
@@ -152,6 +157,9 @@ impl Calls {
         } else {
             CallError::NeverSent(cause)
         };
+        if call.conn != ConnId::NONE {
+            self.meters.calls.note_failure(&error);
+        }
         connections.events.push_back(Event::Response { call, token, result: Err(error) });
         true
     }

@@ -3,14 +3,18 @@
 //! A call's slot follows from its serial number, so calls that end in order pass through the table
 //! as through a ring. Making one reads no clock. Every few microseconds while any is open, the clock
 //! is read once, and that time stands for all that were made since the last reading. They get timers
-//! only when the first of them could be due, by when most have long ended.
+//! only when the first of them could be due, by when most have long ended. A few are
+//! [timed exactly](super::sampling), for the counters.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::sampling::{Sample, Sampler};
 use crate::base::timers::{TimerId, Timers, deadline_after};
 use crate::base::{Watched, new_timer, set_timer, unlikely};
+use crate::stats::WorkerMeters;
 use crate::transport::Local;
 use crate::{CallId, Clock, ConnId, Error, Result};
 
@@ -41,6 +45,13 @@ impl Slot {
     }
 }
 
+/// What few calls have, and must be seen to when they end.
+#[derive(Clone, Copy, Default)]
+struct Watch {
+    timer: Option<TimerId>,
+    sample: Option<Sample>,
+}
+
 /// At most 292 years, which converts to a float in one instruction.
 #[inline(always)]
 pub(super) fn nanoseconds(timeout: Duration) -> u64 {
@@ -63,8 +74,12 @@ pub(crate) struct Calls {
     /// The calls before this one have timers.
     first_untimed: u64,
     /// Beside each slot.
-    timer_ids: Vec<Option<TimerId>>,
+    watches: Vec<Watch>,
+    /// No call from this one on has a timer or is a sample.
+    first_unwatched: u64,
     timers: Timers,
+    pub(super) sampler: Sampler,
+    pub(super) meters: Arc<WorkerMeters>,
     /// By the connection's slot: the serial numbers of its calls before `first_unlisted`, of which
     /// some have ended. Only a close needs them, so only a close brings them up to date.
     lists: Vec<Vec<u64>>,
@@ -78,7 +93,7 @@ pub(crate) struct Calls {
 }
 
 impl Calls {
-    pub(crate) fn new(clock: Clock, local: &Local) -> Result<Self> {
+    pub(crate) fn new(clock: Clock, local: &Local, meters: Arc<WorkerMeters>) -> Result<Self> {
         Ok(Self {
             slots: Vec::new(),
             open: 0,
@@ -88,8 +103,11 @@ impl Calls {
             stamps: VecDeque::with_capacity(MAX_STAMPS),
             horizon: None,
             first_untimed: FREE + 1,
-            timer_ids: Vec::new(),
+            watches: Vec::new(),
+            first_unwatched: FREE + 1,
             timers: Timers::default(),
+            sampler: Sampler::new(clock.now(), FREE + 1),
+            meters,
             lists: Vec::new(),
             first_unlisted: FREE + 1,
             looked_at: 0,
@@ -126,6 +144,7 @@ impl Calls {
                 return Ok(id);
             } else if 2 * self.open < self.slots.len() {
                 self.next_serial += 1;
+                self.sampler.pass_over();
             } else if self.open < MAX_OPEN {
                 self.grow();
             } else {
@@ -145,18 +164,29 @@ impl Calls {
             unlikely();
             self.shortest_ns = timeout_ns;
         }
+        if serial == self.sampler.due {
+            self.begin_sample();
+        }
+    }
+
+    /// For the newest call.
+    #[cold]
+    #[inline(never)]
+    fn begin_sample(&mut self) {
+        let place = self.place(self.next_serial - 1);
+        self.watches[place].sample = Some(self.sampler.take(self.clock.now()));
+        self.first_unwatched = self.next_serial;
     }
 
     #[cold]
     fn grow(&mut self) {
         let len = FIRST_SLOTS.max(2 * self.slots.len());
         let slots = std::mem::replace(&mut self.slots, vec![Slot::FREE; len]);
-        let timer_ids = std::mem::replace(&mut self.timer_ids, vec![None; len]);
-        for (slot, timer) in
-            slots.into_iter().zip(timer_ids).filter(|(slot, _)| slot.serial != FREE)
+        let watches = std::mem::replace(&mut self.watches, vec![Watch::default(); len]);
+        for (slot, watch) in slots.into_iter().zip(watches).filter(|(slot, _)| slot.serial != FREE)
         {
             let place = self.place(slot.serial);
-            (self.slots[place], self.timer_ids[place]) = (slot, timer);
+            (self.slots[place], self.watches[place]) = (slot, watch);
         }
         // So that only a new height of open calls allocates.
         self.timers.reserve(len);
@@ -166,11 +196,24 @@ impl Calls {
     #[inline(always)]
     pub(super) fn remove(&mut self, id: CallId) -> Option<u64> {
         let place = self.place(id.serial);
-        let slot = self.slots.get_mut(place).filter(|slot| slot.id() == id && id.serial != FREE)?;
+        let slot = self.slots.get_mut(place).filter(|slot| slot.id() == id)?;
+        // The serial number of free slots is among these.
+        if id.serial < self.first_unwatched {
+            return self.remove_watched(place);
+        }
         (slot.serial, self.open) = (FREE, self.open - 1);
-        if id.serial < self.first_untimed {
-            unlikely();
-            self.timer_ids[place].take().and_then(|timer| self.timers.cancel(timer));
+        Some(slot.token)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn remove_watched(&mut self, place: usize) -> Option<u64> {
+        let slot = Some(&mut self.slots[place]).filter(|slot| slot.serial != FREE)?;
+        (slot.serial, self.open) = (FREE, self.open - 1);
+        let Watch { timer, sample } = std::mem::take(&mut self.watches[place]);
+        timer.and_then(|timer| self.timers.cancel(timer));
+        if let Some(Sample { began, weight }) = sample {
+            self.meters.calls.note_latency(self.clock.now() - began, weight);
         }
         Some(slot.token)
     }
@@ -215,6 +258,7 @@ impl Calls {
     /// Stamps new calls, and returns the time.
     pub(super) fn look(&mut self) -> Instant {
         let now = self.clock.now();
+        self.sampler.follow_rate(now, self.next_serial);
         if self.next_serial > self.stamps.back().map_or(self.first_untimed, |(end, _)| *end) {
             let shortest = Duration::from_nanos(std::mem::replace(&mut self.shortest_ns, u64::MAX));
             let earliest = deadline_after(now, shortest);
@@ -239,10 +283,11 @@ impl Calls {
                 let (_, stamp) =
                     self.stamps[self.stamps.partition_point(|(end, _)| *end <= serial)];
                 let deadline = deadline_after(stamp, Duration::from_nanos(timeout_ns));
-                self.timer_ids[place] = Some(self.timers.set(deadline, serial));
+                self.watches[place].timer = Some(self.timers.set(deadline, serial));
             }
         }
         self.first_untimed = untimed.end;
+        self.first_unwatched = self.first_unwatched.max(untimed.end);
         self.stamps.drain(..count);
     }
 

@@ -82,7 +82,7 @@ impl Endpoint {
         let account = Account::new(&settings, &doorbell)?;
         let shared =
             EndpointRef::new(settings, &account, doorbell.clone(), name, control.commands.clone())?;
-        let calls = Calls::new(clock, &shared.local)?;
+        let calls = Calls::new(clock, &shared.local, shared.board.meters.clone())?;
         let attached = shared.clone();
         shared.command(|controller| controller.attach(attached));
         Ok(Self {

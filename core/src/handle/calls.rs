@@ -67,6 +67,12 @@ impl Connection {
         self.make_call(size, timeout, send).await
     }
 
+    /// For a call that fails without its endpoint's knowing.
+    pub(crate) fn count_failure(&self, error: CallError) -> CallError {
+        self.hub().endpoint.board.meters.calls.note_failure(&error);
+        error
+    }
+
     async fn make_call(
         &self,
         size: Size,
@@ -85,7 +91,7 @@ impl Connection {
             self.shared.room(Work::Call, size),
             attempt,
         );
-        sent.await.map_err(|error| CallError::NeverSent(cause_of(error)))?;
+        sent.await.map_err(|error| self.count_failure(CallError::NeverSent(cause_of(error))))?;
         match pending.result().await {
             Ok(Ended::Call(result)) => result,
             Ok(_) => unreachable!("a token is for one thing"),

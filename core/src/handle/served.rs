@@ -64,7 +64,7 @@ impl Connection {
 
 impl Call {
     /// The code of the failure that a dropped call is answered with.
-    pub const DROPPED: u32 = u32::MAX;
+    pub const DROPPED: u32 = crate::CallError::DROPPED;
 
     /// The number that the caller gave.
     pub fn method(&self) -> u32 {

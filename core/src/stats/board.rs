@@ -213,6 +213,7 @@ impl Board {
             holders,
             pool_refusals: self.meters.pool_refusals.get(),
             traffic,
+            calls: self.meters.calls.read(),
             closes: closes.into_iter().map(|(reason, count)| (reason.to_owned(), count)).collect(),
             fallbacks,
             recent_closes: recent

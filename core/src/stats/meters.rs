@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Traffic;
+use super::calls::CallMeters;
 
 #[derive(Default)]
 pub(crate) struct Meter(AtomicU64);
@@ -53,6 +54,7 @@ impl Volume {
 #[derive(Default)]
 #[repr(align(128))] // No other worker's words share its cache lines.
 pub(crate) struct WorkerMeters {
+    pub(crate) calls: CallMeters,
     pub(crate) busy: Meter,
     pub(crate) longest_turn: Meter,
     /// 0 while it sleeps.

@@ -9,6 +9,7 @@
 //! ```
 
 mod board;
+mod calls;
 mod meters;
 mod prometheus;
 mod server;
@@ -18,6 +19,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use board::{Board, QueueProbe};
+pub use calls::{Calls, Histogram};
 pub(crate) use meters::{ConnMeters, WorkerMeters};
 use serde::{Deserialize, Serialize};
 pub(crate) use server::StatServer;
@@ -93,6 +95,9 @@ pub struct Worker {
     /// That of all its connections, open or closed.
     #[serde(flatten)]
     pub traffic: Traffic,
+    /// Its calls' latency and failures.
+    #[serde(default)]
+    pub calls: Calls,
     /// How many connections have closed, or failed to open, for each reason.
     pub closes: BTreeMap<String, u64>,
     /// The last 16 of those, newest first.

@@ -46,7 +46,7 @@ const CONNECTION: [Metric<Connection>; 7] = [
     ("idle_seconds", GAUGE, "Time since the last progress.", |c| seconds(c.since_progress_ns)),
 ];
 
-fn seconds(ns: u64) -> f64 {
+pub(super) fn seconds(ns: u64) -> f64 {
     ns as f64 / 1e9
 }
 
@@ -55,12 +55,16 @@ pub(super) fn label(name: &str, value: impl Display) -> String {
     format!("{name}=\"{value}\"")
 }
 
-fn write_family<'a>(
+pub(super) fn write_heading(text: &mut String, (name, kind, help): (&str, &str, &str)) {
+    let _ = writeln!(text, "# HELP sidelane_{name} {help}\n# TYPE sidelane_{name} {kind}");
+}
+
+pub(super) fn write_family<'a>(
     text: &mut String,
-    (name, kind, help): (&str, &str, &str),
+    heading @ (name, ..): (&str, &str, &str),
     samples: impl Iterator<Item = (&'a String, f64)>,
 ) {
-    let _ = writeln!(text, "# HELP sidelane_{name} {help}\n# TYPE sidelane_{name} {kind}");
+    write_heading(text, heading);
     samples.for_each(|(labels, value)| _ = writeln!(text, "sidelane_{name}{{{labels}}} {value}"));
 }
 
@@ -129,6 +133,7 @@ impl Snapshot {
         let mut text = String::new();
         write_families(&mut text, "", &TRAFFIC, &workers, |worker| &worker.traffic);
         write_families(&mut text, "", &WORKER, &workers, |worker| worker);
+        super::calls::write_prometheus(&mut text, &workers);
         let heading = ("closes_total", COUNTER, "Connections that closed or failed to open.");
         write_family(&mut text, heading, closes.iter().map(|(labels, count)| (labels, *count)));
         let heading =

@@ -11,6 +11,7 @@ use crate::harness::*;
 
 tests! {
     ALL: counters_add_up_and_outlive_their_connections,
+        calls_are_timed_and_their_failures_counted_on_both_sides,
         another_process_sees_a_stuck_worker;
     SHM: a_process_that_cannot_be_read_is_explained,
         rare_events_are_traced_from_the_control_thread;
@@ -57,6 +58,40 @@ fn counters_add_up_and_outlive_their_connections(net: &Net) {
     let closes =
         format!("sidelane_closes_total{{worker=\"{}\",reason=\"peer_lost\"}} 1\n", worker.name);
     assert!(read().to_prometheus().contains(&closes));
+}
+
+fn calls_are_timed_and_their_failures_counted_on_both_sides(net: &Net) {
+    const PAUSE: Duration = Duration::from_millis(30);
+    let (mut client, conn, mut server) = net.pair("", |server| {
+        server.admit();
+        let (slow, ..) = server.next_call();
+        std::thread::sleep(PAUSE);
+        server.respond(slow, b"").unwrap();
+        let (wrong, ..) = server.next_call();
+        server.fail(wrong, 7, "wrong").unwrap();
+        server.flush();
+        hear();
+    });
+    for (timeout, succeeds) in [(DEADLINE, true), (DEADLINE, false), (PAUSE, false)] {
+        client.call(conn, 0, b"", timeout, 0).unwrap();
+        assert_eq!(client.response().1.is_ok(), succeeds);
+    }
+    let sent = Snapshot::of_process(server.pid()).unwrap().workers.remove(0).calls.failures_sent;
+    assert_eq!(Vec::from_iter(sent), [("application".to_owned(), 1)]);
+    client.call(conn, 0, b"", DEADLINE, 0).unwrap();
+    server.kill();
+    assert!(client.response().1.is_err());
+
+    let calls = client.counters().calls;
+    let expected = serde_json::json!({
+        "failed": { "application": 1 },
+        "outcome_unknown": { "closed": 1, "timed_out": 1 },
+    });
+    assert_eq!(serde_json::to_value(calls.failures).unwrap(), expected);
+    let latency = calls.latency;
+    let quick = latency.bounds_ns.iter().filter(|ns| u128::from(**ns) < PAUSE.as_nanos()).count();
+    assert_eq!((latency.counts.iter().sum::<u64>(), latency.samples), (4, 4));
+    assert!(latency.counts[quick..].iter().sum::<u64>() >= 2, "{latency:?}");
 }
 
 fn another_process_sees_a_stuck_worker(net: &Net) {

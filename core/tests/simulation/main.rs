@@ -3,6 +3,8 @@
 
 mod across_workers;
 mod calls;
+mod counters;
+mod forwarding;
 mod handles;
 mod history;
 mod latest;

@@ -25,6 +25,17 @@ fn a_sleeping_server_serves_every_operation_and_shows_in_stat() {
 }
 
 #[test]
+fn stat_shows_how_long_a_clients_calls_take() {
+    let (_server, address) = Running::server("tcp://127.0.0.1:0 --idle sleep");
+    let calls = format!("bench latency --op call --idle sleep --connect {address} --duration 1h");
+    let client = Running::start(&calls);
+    let stat = |option| command(&format!("stat {} {option}", client.0.id())).output().unwrap();
+    eventually("calls show", || text(&stat("").stdout).contains(", 99% within "));
+    let latency = &json(&stat("--json"))["workers"][0]["calls"]["latency"];
+    assert!(latency["samples"].as_u64() > Some(0) && latency["sum_ns"].as_f64() > Some(0.0));
+}
+
+#[test]
 fn bench_stat_and_doctor_say_what_auto_has_chosen_and_why() {
     let (server, address) = Running::server("auto://127.0.0.1:0 --idle sleep");
     let connect = format!("--idle sleep --connect {address}");
