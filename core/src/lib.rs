@@ -60,7 +60,7 @@ pub use base::timers::TimerId;
 pub use base::{
     Address, CallError, CallId, Cause, Certificate, CloseReason, ConnId, Credentials, Ending,
     Error, Fallback, FallbackCause, Peer, PerConnection, Refused, Responder, Result, Rights,
-    SubscriptionId, TopicId, Transport,
+    StreamEnd, SubscriptionId, TopicId, Transport,
 };
 pub use config::{Config, ConfigBuilder, NamedWorker, parse_duration, parse_size};
 pub use connection::{Event, KeptMessage, Message};

@@ -23,8 +23,22 @@ pub enum CallError {
 }
 
 impl CallError {
-    /// The code with which the library fails a call that the server's pool had no room for in time.
+    /// The code with which the library fails a call that the server's pool had no room for in time, or a
+    /// streamed call beyond the server's `connection.streams`.
     pub const OVERLOADED: u32 = u32::MAX - 1;
+    /// The code with which a [relay](crate::Endpoint::relay) fails a call that its upstream never saw and
+    /// never will, so that it is safe to make it again.
+    pub const NOT_RELAYED: u32 = u32::MAX - 2;
+    /// The code with which a relay fails a call that its upstream may have acted on.
+    pub const IN_DOUBT: u32 = u32::MAX - 3;
+    /// A typed server has no such method.
+    pub const UNKNOWN_METHOD: u32 = u32::MAX - 4;
+    /// A typed server could not decode the request, or an item of the client's.
+    pub const UNDECODABLE: u32 = u32::MAX - 5;
+    /// A typed server's handler panicked.
+    pub const PANICKED: u32 = u32::MAX - 6;
+    /// A typed server met an error that has no code of its own. The message says which.
+    pub const INTERNAL: u32 = u32::MAX - 7;
     pub(crate) const DROPPED: u32 = u32::MAX;
 }
 
@@ -43,7 +57,7 @@ pub enum Cause {
     /// The server was at the end of a [drain](crate::handle::Handle::drain), and took no more calls.
     #[display("the server was shutting down")]
     Draining,
-    /// A [handle](crate::handle) could not make it.
+    /// It could not be made, or an item of it could not be relayed.
     Refused(Box<Error>),
 }
 
@@ -65,5 +79,13 @@ impl Cause {
 }
 
 /// The library's own codes, and what each is counted under.
-pub(crate) const LIBRARY_CODES: [(u32, &str); 2] =
-    [(CallError::DROPPED, "dropped"), (CallError::OVERLOADED, "overloaded")];
+pub(crate) const LIBRARY_CODES: [(u32, &str); 8] = [
+    (CallError::DROPPED, "dropped"),
+    (CallError::OVERLOADED, "overloaded"),
+    (CallError::NOT_RELAYED, "not_relayed"),
+    (CallError::IN_DOUBT, "in_doubt"),
+    (CallError::UNKNOWN_METHOD, "unknown_method"),
+    (CallError::UNDECODABLE, "undecodable"),
+    (CallError::PANICKED, "panicked"),
+    (CallError::INTERNAL, "internal"),
+];

@@ -12,8 +12,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// There is no room now. [`Event::Writable`](crate::Event::Writable) follows when there is,
-    /// or for a topic [`Event::TopicReady`](crate::Event::TopicReady).
-    #[error("there is no room now; try again after the event Writable, or for a topic TopicReady")]
+    /// or for a topic [`Event::TopicReady`](crate::Event::TopicReady), or for an item
+    /// [`Event::StreamReady`](crate::Event::StreamReady).
+    #[error("there is no room now; try again after the event Writable, TopicReady or StreamReady")]
     Full,
     /// The pool has no room now. [`Event::PoolReady`](crate::Event::PoolReady) follows when a
     /// buffer comes back.
@@ -97,6 +98,9 @@ pub enum Error {
         /// What it panicked with.
         message: String,
     },
+    /// The streamed call carries no more items this way.
+    #[error("the streamed call has been answered, cancelled or finished, or is past its deadline")]
+    StreamEnded,
 }
 
 impl fmt::Debug for Error {

@@ -14,6 +14,10 @@ impl ConnId {
     pub(crate) const INDEX_BITS: u32 = 20;
     /// No connection has serial number 0.
     pub(crate) const NONE: Self = Self(0);
+    /// Marks in the id of a call that has more state than a plain one. A marked id equals no
+    /// connection's, so such a call leaves the plain path at a comparison which that makes anyway.
+    const STREAMED: u64 = 1 << 63;
+    const RELAYED: u64 = 1 << 62;
 
     pub(crate) fn new(serial: u64, index: usize) -> Self {
         Self(serial << Self::INDEX_BITS | index as u64)
@@ -26,7 +30,12 @@ impl ConnId {
     }
 
     pub(crate) fn serial(self) -> u64 {
-        self.0 >> Self::INDEX_BITS
+        self.unmarked().0 >> Self::INDEX_BITS
+    }
+
+    #[inline(always)]
+    fn unmarked(self) -> Self {
+        Self(self.0 & !(Self::STREAMED | Self::RELAYED))
     }
 }
 
@@ -69,6 +78,16 @@ impl<T> PerConnection<T> {
     }
 }
 
+impl<T: Default> PerConnection<T> {
+    /// The connection must still have its slot.
+    pub(crate) fn get_or_default(&mut self, conn: ConnId) -> &mut T {
+        if self.get(conn).is_none() {
+            self.insert(conn, T::default());
+        }
+        self.get_mut(conn).expect("it is there now")
+    }
+}
+
 impl<T> Default for PerConnection<T> {
     fn default() -> Self {
         Self::new()
@@ -84,15 +103,37 @@ pub(crate) fn next_serial() -> u64 {
 /// Names a call of this side. It is never used again, so a late response finds no other call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CallId {
+    /// With its marks.
     pub(crate) conn: ConnId,
     pub(crate) serial: u64,
 }
 
 impl CallId {
+    /// No call has serial number 0.
+    pub(crate) const NONE: Self = Self { conn: ConnId::NONE, serial: 0 };
+
     /// The connection that it was made on.
     #[inline]
     pub fn conn(self) -> ConnId {
-        self.conn
+        self.conn.unmarked()
+    }
+
+    pub(crate) fn streamed(self) -> Self {
+        Self { conn: ConnId(self.conn.0 | ConnId::STREAMED), ..self }
+    }
+
+    /// For a call that a relay has made.
+    pub(crate) fn relayed(self) -> Self {
+        Self { conn: ConnId(self.conn.0 | ConnId::RELAYED), ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_streamed(self) -> bool {
+        self.conn.0 & ConnId::STREAMED != 0
+    }
+
+    pub(crate) fn is_relayed(self) -> bool {
+        self.conn.0 & ConnId::RELAYED != 0
     }
 }
 
@@ -105,7 +146,46 @@ impl Responder {
     /// The connection that the call came on.
     #[inline]
     pub fn conn(self) -> ConnId {
-        self.0.conn
+        self.0.conn()
+    }
+
+    /// Whether the caller made it as a [streamed call](crate::Endpoint::stream).
+    #[inline]
+    pub fn is_streamed(self) -> bool {
+        self.0.is_streamed()
+    }
+}
+
+/// Names this side's end of a [streamed call](crate::Endpoint::stream). Whatever takes one also takes
+/// a [`CallId`] or a [`Responder`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StreamEnd {
+    /// This side made the call.
+    Caller(CallId),
+    /// The peer did.
+    Server(Responder),
+}
+
+impl StreamEnd {
+    pub(crate) fn call(self) -> CallId {
+        let (Self::Caller(call) | Self::Server(Responder(call))) = self;
+        call
+    }
+
+    pub(crate) fn conn(self) -> ConnId {
+        self.call().conn()
+    }
+}
+
+impl From<CallId> for StreamEnd {
+    fn from(call: CallId) -> Self {
+        Self::Caller(call)
+    }
+}
+
+impl From<Responder> for StreamEnd {
+    fn from(responder: Responder) -> Self {
+        Self::Server(responder)
     }
 }
 

@@ -23,7 +23,7 @@ pub(crate) use epoll::{
 pub use error::{CloseReason, Ending, Error, Refused, Result};
 pub use fallback::{Fallback, FallbackCause};
 pub(crate) use ids::next_serial;
-pub use ids::{CallId, ConnId, PerConnection, Responder, SubscriptionId, TopicId};
+pub use ids::{CallId, ConnId, PerConnection, Responder, StreamEnd, SubscriptionId, TopicId};
 pub use peer::{Certificate, Credentials, Peer};
 pub use rights::Rights;
 pub(crate) use tally::{Tally, Ticket};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 /// Far enough to mean never, and near enough to add to any instant.
-const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+pub(crate) const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 pub(crate) fn deadline_after(now: Instant, delay: Duration) -> Instant {
     now + delay.min(LONGEST)

@@ -1,15 +1,24 @@
 //! Calls and their responses, as a layer of tagged messages on connections.
 //!
-//! The caller keeps a table of its open calls. The server keeps no state: a responder is all that
-//! an answer needs.
+//! The caller keeps a table of its open calls. The server keeps no state for a plain one: a responder is
+//! all that an answer needs. A streamed or relayed call has more, and a mark in its id that says so.
 
+mod credit;
+mod deadlines;
 mod last_call;
+mod leaving;
+mod relay;
 mod sampling;
+mod streaming;
+mod streams;
 mod table;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use last_call::{announce_last_call, fail_as_too_late, is_unserved};
+pub(crate) use deadlines::timeout_of;
+pub(crate) use last_call::announce_last_call;
+use last_call::is_unserved;
+pub(crate) use relay::{NO_ROOM_FOR_CALLER, SLOW_CALLER, relayed_failure};
 pub(crate) use table::Calls;
 
 use crate::config::Settings;
@@ -17,6 +26,7 @@ use crate::connection::{Body, Connections, Wants, WhenFull};
 use crate::wire::tag::{Tag, kind, pack_timeout, unpack_timeout};
 use crate::{
     CallError, CallId, Cause, CloseReason, ConnId, Event, Message, Refused, Responder, Result,
+    StreamEnd,
 };
 
 /// The longest text of a failure.
@@ -27,33 +37,13 @@ fn tag(call: CallId, kind: u8, number: u32) -> Tag {
     Tag::new(kind, number, call.serial)
 }
 
-#[inline(always)]
-pub(crate) fn respond<B: Body>(
-    connections: &mut Connections,
-    Responder(call): Responder,
-    body: B,
-    when_full: WhenFull,
-) -> Result<(), Refused<B>> {
-    connections.send(call.conn, tag(call, kind::RESPONSE, 0), body, when_full)
-}
-
-pub(crate) fn fail(
-    connections: &mut Connections,
-    Responder(call): Responder,
-    code: u32,
-    text: &str,
-) -> Result<()> {
-    let (index, tag) = (connections.usable(call.conn)?, tag(call, kind::FAILURE, code));
+/// Sends a failure, and leaves any state that its call has.
+fn send_failure(connections: &mut Connections, to: Responder, code: u32, text: &str) -> Result<()> {
+    let (index, tag) = (connections.usable(to.conn())?, tag(to.0, kind::FAILURE, code));
     let text = &text.as_bytes()[..text.len().min(MAX_TEXT)];
     connections.answer_with_what_fits(index, tag, text);
     connections.endpoint.board.meters.calls.note_failure_sent(code);
     Ok(())
-}
-
-/// Fails a call for which the pool has had no room.
-pub(crate) fn fail_as_overloaded(connections: &mut Connections, responder: Responder) {
-    let why = "the server's pool had no room for it in time; raise the server's pool.size";
-    let _ = fail(connections, responder, CallError::OVERLOADED, why);
 }
 
 /// How long the peer's call with this budget is worth waiting for.
@@ -76,6 +66,17 @@ impl Calls {
         timeout: Duration,
         token: u64,
     ) -> Result<CallId, Refused<B>> {
+        self.open(connections, (conn, method, body), (timeout, token), (kind::CALL, |id| id))
+    }
+
+    #[inline(always)]
+    fn open<B: Body>(
+        &mut self,
+        connections: &mut Connections,
+        (conn, method, body): (ConnId, u32, B),
+        (timeout, token): (Duration, u64),
+        (kind, mark): (u8, impl FnOnce(CallId) -> CallId),
+    ) -> Result<CallId, Refused<B>> {
         let is_below_limit = connections
             .slots
             .get(conn.index())
@@ -88,9 +89,14 @@ impl Calls {
             },
         };
         let timeout = table::nanoseconds(timeout);
-        let tag = Tag { budget: pack_timeout(timeout), ..tag(id, kind::CALL, method) };
+        let tag = Tag { budget: pack_timeout(timeout), ..tag(id, kind, method) };
         connections.send(conn, tag, body, WhenFull::Refuse)?;
         connections.slots[conn.index()].open_calls += 1;
+        let id = mark(id);
+        if kind == kind::STREAMED_CALL {
+            // How long a stream lasts says nothing of its server's speed.
+            self.sampler.pass_over();
+        }
         self.insert(id, timeout, token);
         Ok(id)
     }
@@ -112,20 +118,72 @@ impl Calls {
         Ok(id)
     }
 
-    /// Ends the call that a response or a failure is for, unless it has ended.
     #[inline(always)]
+    pub(crate) fn respond<B: Body>(
+        &mut self,
+        connections: &mut Connections,
+        to: Responder,
+        body: B,
+        when_full: WhenFull,
+    ) -> Result<(), Refused<B>> {
+        match connections.send(to.0.conn, tag(to.0, kind::RESPONSE, 0), body, when_full) {
+            // With its mark, the id has matched no connection.
+            Err(Refused { buf, .. }) if to.is_streamed() => {
+                self.respond_to_streamed(connections, to, buf, when_full)
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn fail(
+        &mut self,
+        connections: &mut Connections,
+        to: Responder,
+        code: u32,
+        text: &str,
+    ) -> Result<()> {
+        send_failure(connections, to, code, text)?;
+        if to.is_streamed() {
+            self.on_answered(connections, to);
+        }
+        Ok(())
+    }
+
+    /// Fails a call for which the pool has had no room.
+    pub(crate) fn fail_as_overloaded(&mut self, connections: &mut Connections, call: Responder) {
+        let why = "the server's pool had no room for it in time; raise the server's pool.size";
+        let _ = self.fail(connections, call, CallError::OVERLOADED, why);
+    }
+
+    /// Ends a call if it is open under exactly this id, marks included, and gives its token.
+    #[inline(always)]
+    pub(crate) fn end(&mut self, connections: &mut Connections, call: CallId) -> Option<u64> {
+        let token = self.remove(call)?;
+        connections.slots[call.conn.index()].open_calls -= 1;
+        Some(token)
+    }
+
+    /// Ends the call of any kind that a response or a failure is for, unless it has ended. Gives it,
+    /// its token and its outcome.
     pub(crate) fn on_answer<'a>(
         &mut self,
         connections: &mut Connections,
         tag: Tag,
         message: Message<'a>,
-        outcome: impl FnOnce(Message<'a>) -> Result<Message<'a>, CallError>,
-    ) -> Option<Event<'a>> {
-        let call = CallId { conn: message.conn(), serial: tag.serial };
-        let token = self.remove(call)?;
-        connections.slots[call.conn.index()].open_calls -= 1;
-        let result = outcome(message).inspect_err(|error| self.meters.calls.note_failure(error));
-        Some(Event::Response { call, token, result })
+    ) -> Option<(CallId, u64, Result<Message<'a>, CallError>)> {
+        let (call, token) = self.find(message.conn(), tag.serial)?;
+        self.end(connections, call);
+        if call.is_streamed() {
+            self.streams.close(call.into());
+        }
+        let outcome = match tag.kind {
+            kind::RESPONSE => Ok(message),
+            _ if is_unserved(connections, call.conn(), call.serial) => {
+                Err(CallError::NeverSent(Cause::Draining))
+            }
+            _ => Err(failure(tag, &message)),
+        };
+        Some((call, token, outcome.inspect_err(|error| self.meters.calls.note_failure(error))))
     }
 
     /// Says whether it was still open.
@@ -135,12 +193,32 @@ impl Calls {
         call: CallId,
         cause: Cause,
     ) -> bool {
-        let Some(token) = self.remove(call) else { return false };
+        let Some((token, error)) = self.withdraw(connections, call, cause) else { return false };
+        match call.is_relayed() {
+            true => self.on_upstream_lost(connections, token as usize, error),
+            false => {
+                connections.events.push_back(Event::Response { call, token, result: Err(error) })
+            }
+        }
+        true
+    }
+
+    /// Ends a call before its answer, and tells its server. Gives its token and its error.
+    fn withdraw(
+        &mut self,
+        connections: &mut Connections,
+        call: CallId,
+        cause: Cause,
+    ) -> Option<(u64, CallError)> {
+        let token = self.remove(call)?;
+        if call.is_streamed() {
+            self.streams.close(call.into());
+        }
         let mut was_sent = false;
-        if let Some(index) = connections.find(call.conn) {
+        if let Some(index) = connections.find(call.conn()) {
             connections.slots[index].open_calls -= 1;
-            was_sent = !connections
-                .recall(index, |tag| (tag.kind, tag.serial) == (kind::CALL, call.serial));
+            was_sent =
+                !connections.recall(index, |tag| tag.is_request() && tag.serial == call.serial);
             connections.slots[index].details.has_given_up |= was_sent;
             if was_sent
                 && !matches!(cause, Cause::Closed(_))
@@ -151,17 +229,15 @@ impl Calls {
             }
             connections.nudge(index);
         }
-        let is_in_doubt = was_sent && !is_unserved(connections, call.conn, call.serial);
-        let error = if is_in_doubt {
-            CallError::OutcomeUnknown(cause)
-        } else {
-            CallError::NeverSent(cause)
+        let is_in_doubt = was_sent && !is_unserved(connections, call.conn(), call.serial);
+        let error = match is_in_doubt {
+            true => CallError::OutcomeUnknown(cause),
+            false => CallError::NeverSent(cause),
         };
         if call.conn != ConnId::NONE {
             self.meters.calls.note_failure(&error);
         }
-        connections.events.push_back(Event::Response { call, token, result: Err(error) });
-        true
+        Some((token, error))
     }
 
     pub(crate) fn on_closed(
@@ -170,30 +246,55 @@ impl Calls {
         index: usize,
         reason: &CloseReason,
     ) {
+        let conn = connections.slots[index].id;
+        self.drop_relays_from(connections, conn);
         if connections.slots[index].open_calls > 0 {
-            for call in self.take_list(connections.slots[index].id) {
-                self.give_up(connections, call, Cause::Closed(Box::new(reason.clone())));
+            for serial in self.take_list(conn) {
+                if let Some((call, _)) = self.find(conn, serial) {
+                    self.give_up(connections, call, Cause::Closed(Box::new(reason.clone())));
+                }
             }
         }
+        for end in self.streams.on(conn) {
+            if let StreamEnd::Server(responder) = end {
+                connections.events.push_back(Event::Cancelled { responder });
+            }
+        }
+        self.streams.forget(conn);
+        self.lookahead.remove(conn);
     }
 
     /// Says whether to leave a large message unread that has waited so long for the pool: a request
-    /// that is overdue, which this fails, or a response that nobody waits for.
+    /// that is overdue, which this fails, or a response or an item that nobody waits for.
     pub(crate) fn forgoes(
-        &self,
+        &mut self,
         connections: &mut Connections,
         conn: ConnId,
         tag: Tag,
         waited: Duration,
     ) -> bool {
-        match tag.kind {
-            kind::CALL if waited >= patience(&connections.endpoint.local.settings, tag.budget) => {
-                fail_as_overloaded(connections, responder(conn, tag));
-                true
+        if tag.is_request() {
+            let is_overdue = waited >= patience(&connections.endpoint.local.settings, tag.budget);
+            if is_overdue {
+                self.fail_as_overloaded(connections, responder(conn, tag));
             }
-            kind::RESPONSE => !self.is_open(CallId { conn, serial: tag.serial }),
-            _ => false,
+            is_overdue
+        } else if tag.is_item() {
+            self.end_named_by(conn, tag).is_none_or(|end| self.streams.get(end).is_none())
+        } else {
+            tag.kind == kind::RESPONSE && self.find(conn, tag.serial).is_none()
         }
+    }
+
+    /// Does what streams and relays leave to the control thread's ticks. Says whether more are needed.
+    pub(crate) fn tick(&mut self, connections: &mut Connections) -> bool {
+        let now = self.clock.now();
+        let (overdue, has_deadlines) = self.streams.overdue(now);
+        for call in overdue {
+            let event = self.end_served(connections, call, Cause::TimedOut);
+            connections.events.extend(event);
+        }
+        has_deadlines | self.tick_relays(connections, now) | self.close_those_left(connections)
     }
 
     /// Ends the calls that are overdue, and returns the time.
@@ -216,7 +317,7 @@ impl Calls {
 }
 
 /// The error in a failure's message.
-pub(crate) fn failure(tag: Tag, text: &[u8]) -> CallError {
+fn failure(tag: Tag, text: &[u8]) -> CallError {
     // Copied first, so that the bytes that are checked are the bytes that are kept.
     let text = text[..text.len().min(MAX_TEXT)].to_vec();
     CallError::Failed { code: tag.number, message: String::from_utf8_lossy(&text).into_owned() }

@@ -11,12 +11,15 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::deadlines::Lookahead;
+use super::relay::Relays;
 use super::sampling::{Sample, Sampler};
+use super::streams::Streams;
 use crate::base::timers::{TimerId, Timers, deadline_after};
 use crate::base::{Watched, new_timer, set_timer, unlikely};
 use crate::stats::WorkerMeters;
 use crate::transport::Local;
-use crate::{CallId, Clock, ConnId, Error, Result};
+use crate::{CallId, Clock, ConnId, Error, PerConnection, Result, StreamEnd};
 
 /// Of the CPU's counter: about 20 microseconds on x86-64.
 const CYCLES_BETWEEN_LOOKS: u64 = 1 << 16;
@@ -90,6 +93,14 @@ pub(crate) struct Calls {
     /// Wakes a sleeping endpoint. It is left set, so that most sleeps need not set it.
     alarm: Watched<OwnedFd>,
     alarm_at: Option<Instant>,
+    // What a plain call never touches.
+    pub(crate) streams: Streams,
+    /// Kept for its capacity: the streams that are about to be told of room.
+    pub(super) ready: Vec<StreamEnd>,
+    pub(super) relays: Relays,
+    pub(super) lookahead: PerConnection<Lookahead>,
+    /// The connections to close once their calls have ended.
+    pub(super) leaving: Vec<ConnId>,
 }
 
 impl Calls {
@@ -116,6 +127,11 @@ impl Calls {
             clock,
             alarm: new_timer(&local.epoll, Local::NO_TRANSPORT)?,
             alarm_at: None,
+            streams: Streams::default(),
+            ready: Vec::new(),
+            relays: Relays::default(),
+            lookahead: PerConnection::new(),
+            leaving: Vec::new(),
         })
     }
 
@@ -218,14 +234,18 @@ impl Calls {
         Some(slot.token)
     }
 
-    pub(super) fn is_open(&self, id: CallId) -> bool {
-        self.slots
-            .get(self.place(id.serial))
-            .is_some_and(|slot| slot.id() == id && id.serial != FREE)
+    /// The open call that a peer's message names, with its marks, and its token.
+    pub(super) fn find(&self, conn: ConnId, serial: u64) -> Option<(CallId, u64)> {
+        let slot = self.slots.get(self.place(serial)).filter(|_| serial != FREE)?;
+        (slot.serial == serial && slot.id().conn() == conn).then(|| (slot.id(), slot.token))
     }
 
-    /// A connection's calls, oldest first. Some of them may have ended.
-    pub(super) fn take_list(&mut self, conn: ConnId) -> impl Iterator<Item = CallId> + use<> {
+    pub(super) fn token_of(&self, call: CallId) -> Option<u64> {
+        self.find(call.conn(), call.serial).map(|(_, token)| token)
+    }
+
+    /// The serial numbers of a connection's calls, oldest first. Some of them may have ended.
+    pub(super) fn take_list(&mut self, conn: ConnId) -> Vec<u64> {
         let (unlisted, mask) = (self.first_unlisted..self.next_serial, self.slots.len() - 1);
         for serial in unlisted.clone().take(self.slots.len()) {
             let Slot { serial, conn, .. } = self.slots[serial as usize & mask];
@@ -242,7 +262,7 @@ impl Calls {
         self.first_unlisted = unlisted.end;
         let mut serials = std::mem::take(&mut self.lists[conn.index()]);
         serials.sort_unstable();
-        serials.into_iter().map(move |serial| CallId { conn, serial })
+        serials
     }
 
     #[inline(always)]

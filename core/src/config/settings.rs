@@ -111,6 +111,8 @@ settings! {
     "connection.operations" operations(usize): usize as Count = Settings::DEFAULT_OPERATIONS, 1..=4096;
     /// The calls that can wait for their responses on one connection.
     "connection.calls" calls(usize): usize as Count = 4096, 1..=1 << 20;
+    /// The streamed calls that the peer can have open on one connection.
+    "connection.streams" streams(usize): usize as Count = 1024, 0..=1 << 20;
     /// The bytes of the pool that one connection can tie up before it has to wait. By default, a
     /// quarter of the pool, and less as other connections hold more.
     "connection.loan_bytes" loan_bytes(usize): Option<usize> as Size = None, 0..=Pool::MAX_SIZE;

@@ -112,6 +112,8 @@ impl Connections {
         conn.link.iter_mut().for_each(|link| link.close());
         let redial = conn.details.redial.take().filter(|_| was_open && this.drain.is_none());
         let successor = redial.and_then(|(plan, hello)| this.redial(plan, hello));
+        host.on_superseded(id, &reason, successor);
+        let this = host.connections();
         this.events.push_back(Event::Closed { conn: id, reason, successor });
         this.schedule.note_finished(this.events.len());
         this.linger(index);

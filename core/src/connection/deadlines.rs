@@ -52,10 +52,15 @@ impl Connections {
         !is_in_use && conn.link.as_ref().is_some_and(|link| link.is_dormant())
     }
 
+    /// Whether the peer has more answers waiting than its allowance, and has stopped taking them.
+    pub(crate) fn is_stuck(&self, index: usize) -> bool {
+        self.slots[index].details.stall.is_stuck
+    }
+
     /// Whether the peer takes no answers while the pool runs out. A buffer that waited for it then
     /// would keep other connections from theirs.
     pub(crate) fn is_starving_others(&self, index: usize) -> bool {
-        self.slots[index].details.stall.is_stuck && self.account.is_short()
+        self.is_stuck(index) && self.account.is_short()
     }
 
     fn watch_for_stall(&mut self, index: usize, now: u64) -> bool {

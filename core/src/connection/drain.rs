@@ -109,7 +109,7 @@ impl Connection {
     /// tick. A peer that has made calls on it, or has a window of ours, is left to close it as a
     /// client is, since it alone knows when it is done.
     fn is_idle(&mut self, now: u64) -> bool {
-        let is_served = self.last_call.is_some() || self.details.grants.has_open();
+        let is_served = self.last_call.serial != 0 || self.details.grants.has_open();
         let is_link_busy = self
             .link
             .as_ref()

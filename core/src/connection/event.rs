@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Message;
 use crate::{
     CallError, CallId, CloseReason, ConnId, Ending, Outcome, RemoteWindow, Request, Responder,
-    Result, SubscriptionId, TopicId, Window,
+    Result, StreamEnd, SubscriptionId, TopicId, Window,
 };
 
 /// What [`Endpoint::poll`](crate::Endpoint::poll) reports.
@@ -133,8 +133,9 @@ pub enum Event<'a> {
         /// The response, or why there is none.
         result: Result<Message<'a>, CallError>,
     },
-    /// The caller no longer waits for this response. This event is a hint: it may not come, and it
-    /// may come after the response was sent.
+    /// The caller no longer waits for this response. For a plain call this event is a hint: it may not
+    /// come, and it may come after the response was sent. A streamed call that this side has not
+    /// answered ends in exactly one, whether by a cancel, its deadline or the connection's close.
     #[non_exhaustive]
     Cancelled {
         /// As in the call's event.
@@ -207,5 +208,46 @@ pub enum Event<'a> {
     DrainBegun {
         /// The time until its connections are cut off.
         within: Duration,
+    },
+    /// The caller of a [streamed call](crate::Endpoint::stream) has sent an item.
+    #[non_exhaustive]
+    CallItem {
+        /// As in the call's event.
+        responder: Responder,
+        /// The item.
+        item: Message<'a>,
+    },
+    /// The caller of a streamed call has [sent its last item](crate::Endpoint::finish).
+    #[non_exhaustive]
+    CallFinished {
+        /// As in the call's event.
+        responder: Responder,
+    },
+    /// The server of a streamed call has sent an item. They all come before its `Response`.
+    #[non_exhaustive]
+    ResponseItem {
+        /// The call.
+        call: CallId,
+        /// The token that it was made with.
+        token: u64,
+        /// The item.
+        item: Message<'a>,
+    },
+    /// A stream that answered [`Error::Full`](crate::Error::Full) has room again.
+    #[non_exhaustive]
+    StreamReady {
+        /// This side's end of it.
+        end: StreamEnd,
+    },
+    /// The upstream's part in a [relayed call](crate::Endpoint::relay) has ended. This comes exactly
+    /// once, and needs no action: the endpoint answers the caller.
+    #[non_exhaustive]
+    Relayed {
+        /// As in the call's event.
+        responder: Responder,
+        /// The token that it was relayed with.
+        token: u64,
+        /// The upstream's response, or why there is none.
+        result: Result<&'a [u8], CallError>,
     },
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::room::response_claim;
 use super::{Connection, Connections};
 use crate::memory::{Claim, Holding, LEAST_CHARGE, Shortage, Source, Urgency};
-use crate::wire::frame::{Incoming, TAGGED};
+use crate::wire::frame::Incoming;
 use crate::wire::tag::{Tag, kind};
 
 /// With this many answers waiting, no request comes in, whatever the peer owes us. It is four times
@@ -41,10 +41,6 @@ pub(super) enum Intake {
     Blocked,
 }
 
-pub(super) fn tag_of(incoming: Incoming<'_>) -> Option<Tag> {
-    Tag::decode(incoming.header).ok().filter(|_| incoming.kind & TAGGED != 0)
-}
-
 impl Connection {
     fn is_a_caller(&self) -> bool {
         self.open_calls > 0 || self.details.has_given_up
@@ -64,7 +60,7 @@ impl Connection {
 
     /// Whether a message that the account refuses is failed unread, to get at what is behind it.
     pub(super) fn sheds(&self, tag: Tag) -> bool {
-        tag.kind == kind::CALL && self.is_in_standoff()
+        tag.is_request() && self.is_in_standoff()
     }
 }
 
@@ -137,8 +133,7 @@ impl Connections {
 
     /// Says whether the frame is a request that has to wait.
     pub(super) fn holds_request(&mut self, index: usize, incoming: Incoming<'_>) -> bool {
-        let is_held = tag_of(incoming).is_some_and(|tag| tag.kind == kind::CALL)
-            && !self.takes_requests(index);
+        let is_held = Tag::of(incoming).is_some_and(Tag::is_request) && !self.takes_requests(index);
         if is_held {
             self.slots[index].details.blocker = Blocker::Answers;
         }
@@ -153,12 +148,15 @@ impl Connections {
             self.slots[index].holdings.await_release();
             self.check_copy(index)
         });
-        let tag = tag_of(incoming);
+        let tag = Tag::of(incoming);
         if let Some(request) = tag.filter(|tag| copy.is_err() && self.slots[index].sheds(*tag)) {
             return Intake::Shed(request);
         }
-        let can_be_kept =
-            tag.is_none_or(|tag| matches!(tag.kind, kind::CALL | kind::RESPONSE | kind::PUBLISHED));
+        let can_be_kept = tag.is_none_or(|tag| {
+            tag.is_request()
+                || tag.is_item()
+                || matches!(tag.kind, kind::RESPONSE | kind::PUBLISHED)
+        });
         match copy {
             Err(shortage) if can_be_kept => {
                 self.block_on(index, self.copy_claim(index), shortage);

@@ -23,6 +23,7 @@ mod send;
 mod slot;
 mod tend;
 mod timing;
+mod unread;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -36,8 +37,9 @@ pub(crate) use room::{Need, Obstacle, Wants};
 use schedule::Schedule;
 pub(crate) use send::{WhenFull, check_header};
 use sidelane_polling::fork::Origin;
-pub(crate) use slot::Connection;
+pub(crate) use slot::{Connection, LastCall};
 use timing::Timing;
+pub(crate) use unread::{MOST_MOVED, Unread};
 
 use crate::control::EndpointRef;
 use crate::memory::Account;
@@ -94,6 +96,10 @@ impl Connections {
     pub(crate) fn find(&self, conn: ConnId) -> Option<usize> {
         let found = self.slots.get(conn.index()).filter(|_| !self.origin.is_inherited())?;
         (found.id == conn && !found.is_vacant()).then_some(conn.index())
+    }
+
+    pub(crate) fn is_usable(&self, conn: ConnId) -> bool {
+        self.find(conn).is_some_and(|index| self.slots[index].is_usable())
     }
 
     /// The index of a connection that can be sent on, which is hot from now on.

@@ -9,17 +9,17 @@
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-use super::intake::{Blocker, Intake, tag_of};
+use super::intake::{Blocker, Intake};
 use super::phase::Phase;
 use super::slot::Count;
 use super::{Connections, Event, Message};
-use crate::CloseReason;
 use crate::base::unlikely;
 use crate::memory::{Claim, Holding, Tab};
 use crate::transport::{Borrowed, Frames, Link, Links, dispatch};
 use crate::wire::Violation;
 use crate::wire::frame::{self, Grant, Incoming, Loan, MESSAGE, TAGGED};
 use crate::wire::tag::Tag;
+use crate::{CloseReason, ConnId};
 
 /// Frames from one connection in one turn. More would save a little for each, and keep the
 /// endpoint's other connections waiting longer.
@@ -49,12 +49,18 @@ pub(crate) trait Host: Sized {
     /// A layer has said that it [needs room](super::slot::Details::layer_need), and there may be some.
     fn on_room(&mut self, index: usize);
 
+    /// What was refused [on behalf of calls](Connections::on_behalf_of_calls) may have room now.
+    fn on_room_for_calls(&mut self, index: usize);
+
     /// A message with this tag has waited so long for the pool. Says whether to leave it
     /// unread, in which case its layer has done what that calls for.
     fn forgoes(&mut self, index: usize, tag: Tag, waited: Duration) -> bool;
 
     /// The connection is over. What the layers report now comes before its `Closed` event.
     fn on_closed(&mut self, index: usize, reason: &CloseReason);
+
+    /// The same for what waited to be sent on it, which its successor can carry if it has one.
+    fn on_superseded(&mut self, conn: ConnId, reason: &CloseReason, successor: Option<ConnId>);
 
     /// Hands an event to the handler.
     #[inline(always)]
@@ -402,7 +408,7 @@ fn deliver_large<'f, L: Link + 'f, H: Host>(
         Borrowed::NoRoom(shortage) => {
             let claim = Claim::incoming(Holding::Fetched, loan.len, is_peer_lost);
             connections.block_on(index, claim, shortage);
-            return end_overdue_wait::<L, H>(host, index, (tag_of(incoming), loan), past_it);
+            return end_overdue_wait::<L, H>(host, index, (Tag::of(incoming), loan), past_it);
         }
     };
     link.consume(past_it);

@@ -32,6 +32,8 @@ bitflags::bitflags! {
 
         const WRITABLE_EVENT = 1 << 8;
         const POOL_READY_EVENT = 1 << 9;
+        /// In place of an event, the layer of calls is told.
+        const CALLS_TURN = 1 << 10;
     }
 }
 
@@ -253,8 +255,26 @@ impl Connections {
         is_waiting
     }
 
-    /// Gives the events that are owed, if there is room or there will never be.
-    pub(super) fn report_room(&mut self, index: usize) {
+    /// Sends for a stream or a relay, so a refusal is followed by the host's
+    /// [`on_room_for_calls`](super::Host::on_room_for_calls), and by no `Writable` event.
+    pub(crate) fn on_behalf_of_calls<T>(
+        &mut self,
+        index: usize,
+        send: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let owed = self.slots[index].wants & Wants::WRITABLE_EVENT;
+        self.slots[index].wants -= owed;
+        let (outcome, wants) = (send(self), &mut self.slots[index].wants);
+        if wants.contains(Wants::WRITABLE_EVENT) {
+            *wants = (*wants - Wants::WRITABLE_EVENT) | Wants::CALLS_TURN;
+        }
+        *wants |= owed;
+        outcome
+    }
+
+    /// Gives the events that are owed, if there is room or there will never be. Says whether the layer
+    /// of calls is to be told.
+    pub(super) fn report_room(&mut self, index: usize) -> bool {
         let conn = &self.slots[index];
         // Its `Closed` event would wait behind messages that wait for the application.
         let is_held_up = conn.state().is_paused || conn.marks.is_blocked;
@@ -264,7 +284,9 @@ impl Connections {
             self.events.extend(wants.contains(Wants::POOL_READY_EVENT).then_some(Event::PoolReady));
             let writable = Event::Writable { conn: conn.id };
             self.events.extend(wants.contains(Wants::WRITABLE_EVENT).then_some(writable));
+            return wants.contains(Wants::CALLS_TURN);
         }
+        false
     }
 
     pub(super) fn has_wanted_room(&mut self, index: usize) -> bool {

@@ -35,6 +35,13 @@ impl Count {
     }
 }
 
+/// The peer's latest call, as in its tag. Serial numbers count from 1.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LastCall {
+    pub(crate) serial: u64,
+    pub(crate) budget: u32,
+}
+
 pub(crate) struct Connection {
     pub(crate) id: ConnId,
     pub(crate) link: Option<AnyLink>,
@@ -48,8 +55,7 @@ pub(crate) struct Connection {
     pub(super) wants: Wants,
     /// The account may refuse its next small message, so each is looked at by itself.
     pub(super) is_gated: bool,
-    /// The budget of the peer's latest call, if it has made one.
-    pub(crate) last_call: Option<u32>,
+    pub(crate) last_call: LastCall,
     pub(crate) holdings: Arc<Holdings>,
     pub(crate) open_calls: usize,
     pub(super) sent: Count,
@@ -153,7 +159,7 @@ impl Connection {
             marks: Marks::default(),
             wants: Wants::empty(),
             is_gated: false,
-            last_call: None,
+            last_call: LastCall::default(),
             holdings,
             open_calls: 0,
             sent: Count::default(),
@@ -209,6 +215,10 @@ impl Connection {
     #[inline]
     pub(super) fn is_lost(&self) -> bool {
         matches!(self.state.phase, Phase::Lost(..))
+    }
+
+    pub(crate) fn bytes_sent(&self) -> u64 {
+        self.sent.bytes
     }
 
     /// Brings the counts of messages up to date.

@@ -56,9 +56,10 @@ fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
         return;
     }
     let connections = host.connections();
-    if !connections.slots[index].wants.is_empty() {
-        connections.report_room(index);
+    if !connections.slots[index].wants.is_empty() && connections.report_room(index) {
+        host.on_room_for_calls(index);
     }
+    let connections = host.connections();
     let conn = &mut connections.slots[index];
     conn.show_levels();
     let is_waiting = conn.link.as_mut().and_then(L::of).is_some_and(|link| {

@@ -1,12 +1,12 @@
 //! Making and answering calls.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Endpoint;
 #[cfg(doc)]
 use crate::Event;
 use crate::connection::{Encoded, WhenFull};
-use crate::{CallId, Cause, ConnId, Payload, Refused, Responder, Result, calls};
+use crate::{CallId, Cause, ConnId, Payload, Refused, Responder, Result};
 
 impl Endpoint {
     /// Sends a request, which the peer gets as [`Event::Call`], in order with messages. It ends in
@@ -74,6 +74,25 @@ impl Endpoint {
             && self.calls.give_up(&mut self.connections, call, Cause::Cancelled)
     }
 
+    /// When the caller of the current [`Event::Call`] gives up at the latest, by this side's clock: the
+    /// time that it had left as it sent the call, counted from when this side first saw it.
+    ///
+    /// Ask in the call's event, and keep the answer. It is `None` later, but for a streamed call, and if
+    /// the caller waits for ever or has only wire version 1.
+    pub fn deadline(&mut self, call: Responder) -> Option<Instant> {
+        self.calls.prospects(&self.connections, call).deadline
+    }
+
+    /// Whether nobody waits for the answer to the current [`Event::Call`] any more: its
+    /// [deadline](Self::deadline) has passed, its connection is closing, or its cancel has arrived behind it.
+    /// So a server that was stalled can skip the calls that it finds.
+    ///
+    /// `false` proves nothing, since a cancel may be on its way. For a plain call that you have put off,
+    /// go by its deadline and by [`Event::Cancelled`].
+    pub fn is_expired(&mut self, call: Responder) -> bool {
+        self.calls.prospects(&self.connections, call).expiry.is_some()
+    }
+
     /// Answers a call with a copy of `body`.
     ///
     /// If the connection has no room, the response waits in the pool. While more wait there than the
@@ -86,7 +105,7 @@ impl Endpoint {
     /// Then respond again after [`Event::PoolReady`], or [`fail`](Self::fail) the call, which always works.
     #[inline(always)]
     pub fn respond(&mut self, to: Responder, body: &[u8]) -> Result<()> {
-        Ok(calls::respond(&mut self.connections, to, body, WhenFull::Queue)?)
+        Ok(self.calls.respond(&mut self.connections, to, body, WhenFull::Queue)?)
     }
 
     /// As [`respond`](Self::respond), with a response that is written in place, as in
@@ -102,7 +121,12 @@ impl Endpoint {
         max_len: usize,
         encode: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<()> {
-        Ok(calls::respond(&mut self.connections, to, Encoded(max_len, encode), WhenFull::Queue)?)
+        Ok(self.calls.respond(
+            &mut self.connections,
+            to,
+            Encoded(max_len, encode),
+            WhenFull::Queue,
+        )?)
     }
 
     /// As [`respond`](Self::respond), with a response that is handed over, as in
@@ -112,7 +136,7 @@ impl Endpoint {
     ///
     /// As [`respond`](Self::respond), and [`Error::ForeignBuffer`](crate::Error::ForeignBuffer).
     pub fn respond_buf<B: Payload>(&mut self, to: Responder, body: B) -> Result<(), Refused<B>> {
-        calls::respond(&mut self.connections, to, body, WhenFull::Queue)
+        self.calls.respond(&mut self.connections, to, body, WhenFull::Queue)
     }
 
     /// Answers a call with [`CallError::Failed`](crate::CallError::Failed). The text is cut at
@@ -122,6 +146,6 @@ impl Endpoint {
     ///
     /// [`Error::Closed`](crate::Error::Closed).
     pub fn fail(&mut self, to: Responder, code: u32, text: &str) -> Result<()> {
-        calls::fail(&mut self.connections, to, code, text)
+        self.calls.fail(&mut self.connections, to, code, text)
     }
 }

@@ -5,6 +5,8 @@ mod connecting;
 mod messages;
 mod one_sided;
 mod poll;
+mod relay;
+mod streaming;
 mod topics;
 mod windows;
 

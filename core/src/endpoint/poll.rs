@@ -10,12 +10,12 @@ use sidelane_polling::Doorbell;
 
 use super::Endpoint;
 use crate::base::{WAIT_BATCH, wait};
-use crate::connection::{Connections, Handler, Host};
+use crate::connection::{Connections, Handler, Host, LastCall};
 use crate::control::Notice;
 use crate::transport::{Poller, Update, each_poller};
 use crate::wire::Violation;
 use crate::wire::tag::{Tag, kind};
-use crate::{CallError, Cause, CloseReason, Error, Event, Message, calls};
+use crate::{CallError, CallId, CloseReason, ConnId, Error, Event, Message, calls};
 
 /// Notices in one poll, so that a storm of connects does not hold up traffic.
 const NOTICES: usize = 16;
@@ -144,7 +144,8 @@ impl Endpoint {
         let now = self.shared().local.now_ms.load(Ordering::Relaxed);
         if now != self.last_tick {
             self.advance_revocations(now);
-            let is_needed = self.connections.tick(now, std::mem::replace(&mut self.last_tick, now));
+            let is_needed = self.connections.tick(now, std::mem::replace(&mut self.last_tick, now))
+                | self.calls.tick(&mut self.connections);
             if !is_needed && self.revocations.is_empty() {
                 self.shared().wants_ticks.store(false, Ordering::Relaxed);
             }
@@ -164,9 +165,11 @@ impl Endpoint {
             Notice::Established(conn, established) => {
                 let refusals = (established.terms.version == 1)
                     .then(|| self.topics.recall_from_version_1(connections, conn.index()));
+                self.calls.on_version(connections, conn, established.terms.version);
                 connections.on_established(conn.index(), *established);
                 connections.events.extend(refusals.into_iter().flatten());
                 each_poller!(self.pollers, poller => poller.on_open(connections, conn.index()));
+                self.calls.on_room(connections, conn);
             }
             Notice::Failed(conn, reason) => Connections::finish(self, conn.index(), reason),
             Notice::Update(conn, update) => {
@@ -230,7 +233,7 @@ impl Endpoint {
         }
     }
 
-    /// Hands a message that is neither a call nor a response to its layer.
+    /// Hands a message that is neither a plain call nor the response to one to its layer.
     #[inline(never)]
     fn on_rarer_tag(
         &mut self,
@@ -239,6 +242,9 @@ impl Endpoint {
         message: Message<'_>,
         handler: &mut dyn FnMut(&mut Self, Event<'_>),
     ) {
+        if let Ok(tag @ Tag { kind: kind::RESPONSE | kind::FAILURE, .. }) = tag {
+            return self.on_rarer_answer(tag, message, handler);
+        }
         let (connections, conn) = (&mut self.connections, message.conn());
         let is_version_2 = connections.slots[index].terms.version > 1;
         let event = tag.and_then(|tag| match tag.kind {
@@ -246,18 +252,14 @@ impl Endpoint {
                 connections.slots[index].details.publications += 1;
                 self.topics.on_feed(connections, index, tag, message)
             }
-            kind::FAILURE if calls::is_unserved(connections, conn, tag.serial) => {
-                let never_sent = |_| Err(CallError::NeverSent(Cause::Draining));
-                Ok(self.calls.on_answer(connections, tag, message, never_sent))
-            }
             kind::LAST_CALL if is_version_2 => {
                 connections.slots[index].details.last_served = Some(tag.serial);
                 Ok(None)
             }
-            kind::FAILURE => Ok(self
-                .calls
-                .on_answer(connections, tag, message, |text| Err(calls::failure(tag, &text)))),
-            kind::CANCEL => Ok(Some(Event::Cancelled { responder: calls::responder(conn, tag) })),
+            kind::CANCEL => Ok(self.calls.on_cancel(connections, conn, tag)),
+            kind::STREAMED_CALL..=kind::RESPONSE_CREDIT if is_version_2 => {
+                self.calls.on_streamed(connections, tag, message)
+            }
             kind::SUBSCRIBE => self.topics.on_subscribe(connections, conn, tag, &message),
             kind::UNSUBSCRIBE => {
                 self.topics.on_unsubscribe(connections, index, tag);
@@ -277,6 +279,26 @@ impl Endpoint {
             Err(violation) => self.connections.cut(index, CloseReason::Protocol(violation)),
         }
     }
+
+    /// Takes a failure, or the response to a call that is streamed, relayed or over.
+    fn on_rarer_answer(
+        &mut self,
+        tag: Tag,
+        message: Message<'_>,
+        handler: &mut dyn FnMut(&mut Self, Event<'_>),
+    ) {
+        match self.calls.on_answer(&mut self.connections, tag, message) {
+            Some((call, key, outcome)) if call.is_relayed() => {
+                // The application looks first, since passing the response on gives it up.
+                let (responder, token) = self.calls.report_relay(key as usize);
+                let result = outcome.as_deref().map_err(CallError::clone);
+                self.emit(handler, Event::Relayed { responder, token, result });
+                self.calls.pass_back(&mut self.connections, key as usize, outcome);
+            }
+            Some((call, token, result)) => handler(self, Event::Response { call, token, result }),
+            None => {}
+        }
+    }
 }
 
 impl Host for Endpoint {
@@ -292,23 +314,32 @@ impl Host for Endpoint {
         mut message: Message<'_>,
         handler: &mut (impl Handler<Self> + ?Sized),
     ) {
-        match Tag::decode(message.take_header()) {
+        let tag = Tag::decode(message.take_header());
+        match tag {
             Ok(tag) if tag.kind == kind::CALL => {
-                self.connections.slots[index].last_call = Some(tag.budget);
+                self.connections.slots[index].last_call =
+                    LastCall { serial: tag.serial, budget: tag.budget };
                 let responder = calls::responder(message.conn(), tag);
-                handler(self, Event::Call { responder, method: tag.number, body: message });
+                return handler(self, Event::Call { responder, method: tag.number, body: message });
             }
             Ok(tag) if tag.kind == kind::RESPONSE => {
-                if let Some(event) = self.calls.on_answer(&mut self.connections, tag, message, Ok) {
-                    handler(self, event);
+                let call = CallId { conn: message.conn(), serial: tag.serial };
+                if let Some(token) = self.calls.end(&mut self.connections, call) {
+                    return handler(self, Event::Response { call, token, result: Ok(message) });
                 }
             }
-            tag => self.on_rarer_tag(index, tag, message, &mut |this, event| handler(this, event)),
+            _ => {}
         }
+        self.on_rarer_tag(index, tag, message, &mut |this, event| handler(this, event));
     }
 
     fn on_room(&mut self, index: usize) {
         self.topics.catch_up(&mut self.connections, index);
+    }
+
+    fn on_room_for_calls(&mut self, index: usize) {
+        let conn = self.connections.slots[index].id;
+        self.calls.on_room(&mut self.connections, conn);
     }
 
     fn forgoes(&mut self, index: usize, tag: Tag, waited: Duration) -> bool {
@@ -319,6 +350,10 @@ impl Host for Endpoint {
     fn on_closed(&mut self, index: usize, reason: &CloseReason) {
         self.calls.on_closed(&mut self.connections, index, reason);
         self.topics.on_closed(&mut self.connections, index);
+    }
+
+    fn on_superseded(&mut self, conn: ConnId, reason: &CloseReason, successor: Option<ConnId>) {
+        self.calls.on_superseded(&mut self.connections, (conn, reason), successor);
     }
 }
 

@@ -80,19 +80,34 @@ impl Connection {
         mut send: impl FnMut(&mut Endpoint, ConnId, Duration, u64) -> Result<CallId>,
     ) -> Result<KeptMessage, CallError> {
         let mut pending = PendingResult::new(self.hub());
+        let begin = |core: &mut Core, conn, left| {
+            pending.begin(core, |endpoint, token| send(endpoint, conn, left, token).map(Some))
+        };
+        self.begin_call(size, timeout, begin).await?;
+        pending.response().await
+    }
+
+    /// Repeats `begin`, with the leg and the time that is left, until the request has been taken.
+    pub(super) async fn begin_call<T>(
+        &self,
+        size: Size,
+        timeout: Duration,
+        mut begin: impl FnMut(&mut Core, ConnId, Duration) -> Result<T>,
+    ) -> Result<T, CallError> {
         let attempt = |core: &mut Core, waited| {
             let left = timeout.saturating_sub(waited);
-            self.shared.attempt_with_core(core, |core, conn| {
-                pending.begin(core, |endpoint, token| send(endpoint, conn, left, token).map(Some))
-            })
+            self.shared.attempt_with_core(core, |core, conn| begin(core, conn, left))
         };
-        let sent = self.hub().within(
-            Patience { timeout, call: None },
-            self.shared.room(Work::Call, size),
-            attempt,
-        );
-        sent.await.map_err(|error| self.count_failure(CallError::NeverSent(cause_of(error))))?;
-        match pending.result().await {
+        let (patience, room) =
+            (Patience { timeout, call: None }, self.shared.room(Work::Call, size));
+        let begun = self.hub().within(patience, room, attempt).await;
+        begun.map_err(|error| self.count_failure(CallError::NeverSent(cause_of(error))))
+    }
+}
+
+impl PendingResult<'_> {
+    pub(super) async fn response(self) -> Result<KeptMessage, CallError> {
+        match self.result().await {
             Ok(Ended::Call(result)) => result,
             Ok(_) => unreachable!("a token is for one thing"),
             Err(error) => Err(CallError::OutcomeUnknown(cause_of(error))),
@@ -100,7 +115,7 @@ impl Connection {
     }
 }
 
-fn cause_of(error: Error) -> Cause {
+pub(super) fn cause_of(error: Error) -> Cause {
     match error {
         Error::TimedOut => Cause::TimedOut,
         Error::Disconnected(reason) => Cause::Closed(reason),

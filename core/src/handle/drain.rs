@@ -13,7 +13,7 @@ use super::lines::Condition;
 use super::state::State;
 use super::waiter::Unfinished;
 use crate::connection::CUT_BY_DRAIN;
-use crate::{CloseReason, Endpoint, Result, calls};
+use crate::{CloseReason, Endpoint, Result};
 
 #[derive(Default)]
 pub(super) enum Drain {
@@ -124,7 +124,8 @@ impl Inbound {
         while let Some((_, arrived)) = self.calls.take() {
             let call = arrived.responder;
             self.leg(call.conn()).map(|leg| leg.unanswered.remove(&call.0.serial));
-            calls::fail_as_too_late(&mut endpoint.connections, call);
+            self.streams.remove(&call.into());
+            endpoint.calls.fail_as_too_late(&mut endpoint.connections, call);
             if self.note_taken(1) {
                 self.resume(endpoint);
             }

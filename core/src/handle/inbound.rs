@@ -3,17 +3,20 @@
 //! One that reconnects is carried by one connection of the endpoint after another: its **legs**. It
 //! goes by the id of the first. While it leaves a server that drains, it has more than one.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use smallvec::{SmallVec, smallvec};
 
 use super::Status;
+use super::items::StreamInbox;
 use super::lines::{Condition, Lines};
 use super::queue::Queue;
 use super::served::Arrived;
 use super::waiter::Unfinished;
 use crate::connection::Connections;
-use crate::{CloseReason, ConnId, Endpoint, Error, Peer, RemoteWindow, SubscriptionId, calls};
+use crate::{
+    CloseReason, ConnId, Endpoint, Error, Peer, RemoteWindow, StreamEnd, SubscriptionId, calls,
+};
 
 /// With this much unread, a connection is paused until half has been taken.
 pub(super) const MOST_UNREAD: usize = 256;
@@ -69,6 +72,7 @@ pub(super) struct Inbound {
     pub(super) calls: Queue<Arrived>,
     pub(super) windows: VecDeque<(RemoteWindow, Vec<u8>)>,
     pub(super) notices: VecDeque<u32>,
+    pub(super) streams: HashMap<StreamEnd, StreamInbox>,
     /// Until the application has asked for a notice, those that come hold nobody back.
     pub(super) reads_notices: bool,
     /// It is among the connections that the upkeep looks at.
@@ -103,6 +107,7 @@ impl Inbound {
             calls: Queue::default(),
             windows: VecDeque::new(),
             notices: VecDeque::new(),
+            streams: HashMap::new(),
             reads_notices: false,
             is_listed: false,
             subscriptions: 0,
@@ -182,6 +187,7 @@ impl Inbound {
     ) {
         let is_waiting = self.is_closing
             || self.subscriptions > 0
+            || !self.streams.is_empty()
             || self.legs.len() > 1
             || self.legs.iter().any(|leg| leg.awaits_responses(connections))
             || Condition::ARRIVALS.into_iter().any(|arrival| lines.is_awaited(arrival(self.first)));

@@ -10,7 +10,7 @@ use std::task::Waker;
 use smallvec::SmallVec;
 
 use crate::memory::Residence;
-use crate::{ConnId, Payload, SubscriptionId, TopicId};
+use crate::{ConnId, Payload, StreamEnd, SubscriptionId, TopicId};
 
 /// What a future waits for. All in one line need the same, so if the first is refused, all would be.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +24,12 @@ pub(super) enum Condition {
     Drained,
     /// Nobody waits any more for the answer to the peer's call with this serial number.
     Cancel(ConnId, u64),
+    /// At one end of a stream: an item or the end of them, room for one, and the caller's status.
+    Item(StreamKey),
+    ItemRoom(StreamKey),
+    Status(StreamKey),
+    /// Nothing but its deadline.
+    Nap,
     Message(ConnId),
     Call(ConnId),
     Window(ConnId),
@@ -34,6 +40,21 @@ pub(super) enum Condition {
     Update(SubscriptionId),
     Topic(TopicId, Size),
     Pool(Size),
+}
+
+/// A [`StreamEnd`] that can be ordered.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct StreamKey {
+    conn: ConnId,
+    serial: u64,
+    is_caller: bool,
+}
+
+impl From<StreamEnd> for StreamKey {
+    fn from(end: StreamEnd) -> Self {
+        let is_caller = matches!(end, StreamEnd::Caller(_));
+        Self { conn: end.conn(), serial: end.call().serial, is_caller }
+    }
 }
 
 /// What needs room on a connection.

@@ -29,16 +29,19 @@ mod drain;
 mod feeds;
 mod hub;
 mod inbound;
+mod items;
 mod legs;
 mod lines;
 mod one_sided;
 mod pending;
 mod queue;
+mod relay;
 mod renewal;
 mod served;
 mod simulated;
 mod state;
 mod status;
+mod streaming;
 #[cfg(feature = "tokio")]
 mod tokio;
 mod unread;
@@ -57,6 +60,9 @@ use lines::{Condition, Size};
 pub use served::Call;
 pub(crate) use simulated::SimulatedDriver;
 pub use status::{Changes, Status};
+pub use streaming::CallStream;
+#[cfg(feature = "tokio")]
+pub use tokio::Items;
 
 use crate::stats::Stats;
 use crate::{Backing, Buf, ConnectOptions, Result, WorkerReport};

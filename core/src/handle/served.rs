@@ -14,11 +14,7 @@ use super::waiter::{Patience, Unfinished};
 #[cfg(doc)]
 use crate::CallError;
 use crate::connection::{Encoded, WhenFull};
-use crate::wire::tag::unpack_timeout;
 use crate::{Buf, Endpoint, Error, KeptMessage, Message, Payload, Responder, Result, calls};
-
-/// A caller with a longer timeout than this means to wait for ever.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// A peer's call. It derefs to the request. Dropping it unanswered fails it with
 /// [`DROPPED`](Self::DROPPED), so that the caller need not wait for its deadline.
@@ -26,13 +22,13 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 pub struct Call {
     method: u32,
     body: KeptMessage,
-    owed: Owed,
+    pub(super) owed: Owed,
 }
 
 #[derive(Debug)]
-struct Owed {
-    connection: Connection,
-    responder: Responder,
+pub(super) struct Owed {
+    pub(super) connection: Connection,
+    pub(super) responder: Responder,
     deadline: Option<Instant>,
     is_answered: AtomicBool,
 }
@@ -117,7 +113,12 @@ impl Call {
     pub async fn respond(&self, body: &[u8]) -> Result<()> {
         self.check_len(body.len())?;
         let respond = |endpoint: &mut Endpoint, to| {
-            Ok(calls::respond(&mut endpoint.connections, to, body, WhenFull::QueueOrRefuse)?)
+            Ok(endpoint.calls.respond(
+                &mut endpoint.connections,
+                to,
+                body,
+                WhenFull::QueueOrRefuse,
+            )?)
         };
         self.owed.answer(Size::of(body.len()), respond).await
     }
@@ -136,7 +137,12 @@ impl Call {
         self.check_len(max_len)?;
         let respond = |endpoint: &mut Endpoint, to| {
             let body = Encoded(max_len, &mut encode);
-            Ok(calls::respond(&mut endpoint.connections, to, body, WhenFull::QueueOrRefuse)?)
+            Ok(endpoint.calls.respond(
+                &mut endpoint.connections,
+                to,
+                body,
+                WhenFull::QueueOrRefuse,
+            )?)
         };
         self.owed.answer(Size::of(max_len), respond).await
     }
@@ -152,9 +158,9 @@ impl Call {
     pub async fn respond_buf(&self, body: impl Payload) -> Result<()> {
         let (size, mut body) = (Size::of_buffer(&body), Some(body));
         let respond = |endpoint: &mut Endpoint, to: Responder| {
-            let connections = &mut endpoint.connections;
+            let Endpoint { connections, calls, .. } = endpoint;
             match hand_over(&mut body, |body| {
-                calls::respond(connections, to, body, WhenFull::QueueOrRefuse)
+                calls.respond(connections, to, body, WhenFull::QueueOrRefuse)
             }) {
                 Err(Error::Full) if connections.is_starving_others(to.conn().index()) => {
                     Err(Error::PoolEmpty)
@@ -264,7 +270,9 @@ impl Owed {
                 Ok(None)
             }
             Err(error @ (Error::TimedOut | Error::PoolEmpty)) => {
-                self.end(|endpoint| calls::fail_as_overloaded(&mut endpoint.connections, call));
+                self.end(|endpoint| {
+                    endpoint.calls.fail_as_overloaded(&mut endpoint.connections, call)
+                });
                 Err(error)
             }
             outcome => outcome.map(Some),
@@ -290,6 +298,9 @@ impl Owed {
 impl Drop for Owed {
     fn drop(&mut self) {
         self.fail(Call::DROPPED, "the server dropped the call");
+        if self.responder.is_streamed() {
+            self.connection.forget_stream(self.responder.into());
+        }
     }
 }
 
@@ -304,13 +315,16 @@ impl State {
         let (conn, len) = (responder.conn(), body.len());
         let Some(leg) = self.leg(conn) else { return };
         if leg.has_had_last_call {
-            return calls::fail_as_too_late(&mut endpoint.connections, responder);
+            return endpoint.calls.fail_as_too_late(&mut endpoint.connections, responder);
         }
         leg.unanswered.insert(responder.0.serial, false);
-        let budget = endpoint.connections.slots[conn.index()].last_call.unwrap_or(0);
-        let timeout = unpack_timeout(budget).filter(|timeout| *timeout < LONGEST_TIMEOUT);
-        let deadline = timeout.map(|timeout| endpoint.calls.clock.now() + timeout);
+        let budget = endpoint.connections.slots[conn.index()].last_call.budget;
+        let deadline =
+            calls::timeout_of(budget).map(|timeout| endpoint.calls.clock.now() + timeout);
         if let Some(inbound) = self.arrival(endpoint, conn, Condition::Call) {
+            if responder.is_streamed() {
+                inbound.open_stream(endpoint, responder.into());
+            }
             inbound.calls.push(endpoint.keep(body), Arrived { responder, method, deadline });
             self.on_queued(&mut endpoint.connections, conn, len);
         }
@@ -322,6 +336,7 @@ impl State {
     }
 
     pub(super) fn on_cancelled(&mut self, call: Responder) {
+        self.end_items(call.into(), Err(Error::StreamEnded));
         let Some(is_cancelled) = self.unanswered(call) else { return };
         *is_cancelled = true;
         self.lines.wake_first(Condition::Cancel(call.conn(), call.0.serial));
@@ -338,6 +353,9 @@ impl State {
     }
 
     fn note_answered(&mut self, call: Responder) {
+        if call.is_streamed() {
+            self.end_items(call.into(), Err(Error::StreamEnded));
+        }
         self.leg(call.conn()).map(|leg| leg.unanswered.remove(&call.0.serial));
         self.lines.wake_first(Condition::Cancel(call.conn(), call.0.serial));
     }

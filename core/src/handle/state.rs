@@ -10,14 +10,12 @@ use super::inbound::Inbound;
 use super::lines::{Condition, Lines};
 use super::status::Watcher;
 use super::unread::{CREDIT, Feed};
-use crate::connection::Connections;
+use crate::connection::{Connections, MOST_MOVED};
 use crate::{
     CallError, ConnId, Endpoint, Event, KeptMessage, Outcome, Request, Responder, Result,
-    SubscriptionId, Window,
+    StreamEnd, SubscriptionId, Window,
 };
 
-/// The bytes that are moved to the heap at one go, which keeps the poll for a few milliseconds.
-const MOST_MOVED: usize = 8 * CREDIT;
 /// The token of the reminder for [`State::upkeep`]. Other tokens count from 1.
 pub(super) const UPKEEP: u64 = 0;
 
@@ -46,6 +44,8 @@ pub(super) struct State {
     pub(super) renewals: HashMap<SubscriptionId, SubscriptionId>,
     /// The feeds that have unread updates in a pool.
     aging: VecDeque<SubscriptionId>,
+    /// The streams that have unread items in a pool, each with the first leg of its connection.
+    pub(super) aging_streams: VecDeque<(ConnId, StreamEnd)>,
     /// The connections whose unread messages or calls may be in the way of others.
     backlogged: VecDeque<ConnId>,
     /// By listener, until it is dropped or the handle drains.
@@ -70,6 +70,7 @@ impl State {
     pub(super) fn needs_upkeep(&self) -> bool {
         self.lines.needs_upkeep()
             || !self.aging.is_empty()
+            || !self.aging_streams.is_empty()
             || !self.backlogged.is_empty()
             || !self.leaving.is_empty()
             || matches!(self.drain, Drain::UnderWay { .. })
@@ -82,6 +83,7 @@ impl State {
         self.leave_idle_legs(endpoint);
         self.advance_drain(endpoint);
         self.age_backlogs(&mut endpoint.connections);
+        self.age_streams(&mut endpoint.connections);
         let mut moved = 0;
         for _ in 0..self.aging.len() {
             let Some(id) = self.aging.front().copied().filter(|_| moved < MOST_MOVED) else {
@@ -155,6 +157,13 @@ impl State {
                 if let Some(inbound) = self.arrival(endpoint, window.conn(), Condition::Window) {
                     inbound.windows.push_back((window, header.to_vec()));
                 }
+            }
+            Event::CallItem { responder, item } => self.on_item(endpoint, responder.into(), item),
+            Event::ResponseItem { call, item, .. } => self.on_item(endpoint, call.into(), item),
+            Event::CallFinished { responder } => self.end_items(responder.into(), Ok(())),
+            Event::StreamReady { end } => self.lines.wake_first(Condition::ItemRoom(end.into())),
+            Event::Response { call, result, .. } if call.is_streamed() => {
+                self.on_status(endpoint, call, result)
             }
             Event::Response { token: UPKEEP, .. } => self.upkeep(endpoint),
             Event::Response { call, token, .. } if call.conn() == ConnId::NONE => {

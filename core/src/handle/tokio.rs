@@ -12,10 +12,11 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::hub::{Core, Hub};
+use super::items::Lane;
 use super::lines::{Condition, Size, Work};
 use super::waiter::{Unfinished, Waiter};
-use super::{Connection, Handle, Owner, Subscription, Update};
-use crate::{Config, Endpoint, Error, Idle, KeptMessage, Result};
+use super::{Call, CallStream, Connection, Handle, Owner, Subscription, Update};
+use crate::{Config, Endpoint, Error, Idle, KeptMessage, Result, StreamEnd};
 
 /// Polls of a busy endpoint before other tasks get their turn.
 const TURNS: usize = 8;
@@ -178,5 +179,42 @@ impl Stream for Subscription {
         let Self { connection, id } = &mut *self;
         let Connection { shared, polled } = connection;
         polled.poll_next(cx, Condition::Update(*id), |core| shared.try_update(core, *id))
+    }
+}
+
+/// The items that come on a streamed call, as a [`Stream`]. It ends after the last, and after an error if
+/// the call has failed, has been cut short or has been dropped.
+#[derive(Debug)]
+pub struct Items {
+    connection: Connection,
+    end: StreamEnd,
+}
+
+impl CallStream {
+    /// Its server's items, as from [`recv`](Self::recv). An error is an [`Error::Call`].
+    pub fn items(&self) -> Items {
+        self.lane().into()
+    }
+}
+
+impl Call {
+    /// Its caller's items, as from [`recv`](Self::recv).
+    pub fn items(&self) -> Items {
+        self.lane().into()
+    }
+}
+
+impl From<Lane<'_>> for Items {
+    fn from(Lane { connection, end }: Lane<'_>) -> Self {
+        Self { connection: connection.clone(), end }
+    }
+}
+
+impl Stream for Items {
+    type Item = Result<KeptMessage>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { connection: Connection { shared, polled }, end } = &mut *self;
+        polled.poll_next(cx, Condition::Item((*end).into()), |core| shared.try_item(core, *end))
     }
 }

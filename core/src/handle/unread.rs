@@ -3,11 +3,9 @@
 //! The publisher sends no more than the subscription's credit, which comes back as they are taken.
 //! Those that stay unread move to the heap, so that they keep nothing from either side's pool.
 
-use std::collections::VecDeque;
-
 use super::Update;
 use super::renewal::{Course, Stage};
-use crate::connection::Connections;
+use crate::connection::{Connections, Unread};
 use crate::memory::{Claim, Holding};
 use crate::topics::cost;
 use crate::{Endpoint, KeptMessage, Lag};
@@ -16,7 +14,7 @@ use crate::{Endpoint, KeptMessage, Lag};
 /// subscriber fed across a longer round trip, and tie up more for one that is not read.
 pub(super) const CREDIT: usize = 1 << 20;
 
-struct Unread {
+struct Entry {
     update: Update,
     /// Otherwise its publisher knows no credit, or is closing, and only a pause holds it back.
     is_within_credit: bool,
@@ -35,15 +33,12 @@ pub(super) struct Feed {
     pub(super) instance: u64,
     /// Under `Lag::Latest` it holds one message, which the endpoint keeps asking to replace.
     is_latest: bool,
-    updates: VecDeque<Unread>,
+    updates: Unread<Entry>,
     /// The cost of those that are within the credit.
     used: usize,
     /// The cost of what has been taken since credit was last given. It is below 0 while a new
     /// publisher has more credit than the unread updates leave.
     owed: isize,
-    /// So many of the oldest have been moved, and so many were here at the last upkeep.
-    moved: usize,
-    aged: usize,
     /// It is among the feeds that the upkeep looks at.
     pub(super) is_listed: bool,
 }
@@ -68,11 +63,9 @@ impl Feed {
             course,
             instance: 0,
             is_latest: lag == Lag::Latest,
-            updates: VecDeque::new(),
+            updates: Unread::default(),
             used: 0,
             owed: 0,
-            moved: 0,
-            aged: 0,
             is_listed: false,
         }
     }
@@ -85,16 +78,13 @@ impl Feed {
         index: usize,
     ) -> bool {
         let Update::Message { message, .. } = update else { return false };
-        if message.is_leased() {
-            return message.is_scarce_loan();
-        }
         let (conn, next) = (&connections.slots[index], message.len());
         let is_next_refused = || {
             let claim = Claim::incoming(Holding::Fetched, next, false);
             next > conn.terms.max_copied
                 && connections.account.admit(&conn.holdings, claim).is_err()
         };
-        connections.is_gated(index) || self.is_latest && is_next_refused()
+        message.is_in_the_way(connections.is_gated(index) || self.is_latest && is_next_refused())
     }
 
     /// Says whether it is within the credit.
@@ -105,32 +95,30 @@ impl Feed {
         }
         let is_within_credit = self.used < CREDIT;
         self.used += if is_within_credit { update.cost() } else { 0 };
-        self.updates.push_back(Unread { update, is_within_credit });
+        self.updates.push(Entry { update, is_within_credit });
         is_within_credit
     }
 
     fn replace(&mut self, update: Update) {
-        let kept = match (&update, self.updates.front().map(|unread| &unread.update)) {
+        let kept = match (&update, self.updates.oldest().map(|unread| &unread.update)) {
             // A newer message is waiting, perhaps for the very memory that the unread one is in.
             (Update::Missed(_), _) => return self.move_all_out(),
             (Update::Message { .. }, Some(Update::Restarted { .. })) => 1,
             _ => 0,
         };
         self.updates.truncate(kept);
-        (self.used, self.moved, self.aged) = (update.cost(), 0, 0);
-        self.updates.push_back(Unread { update, is_within_credit: true });
+        self.used = update.cost();
+        self.updates.push(Entry { update, is_within_credit: true });
     }
 
     pub(super) fn take(&mut self) -> Option<Taken> {
-        let Unread { update, is_within_credit } = self.updates.pop_front()?;
-        let was_moved = self.moved > 0 && is_within_credit;
-        (self.moved, self.aged) = (self.moved.saturating_sub(1), self.aged.saturating_sub(1));
+        let (Entry { update, is_within_credit }, was_moved) = self.updates.take()?;
         self.used -= if is_within_credit { update.cost() } else { 0 };
         self.owed += update.cost() as isize;
         if let Update::Restarted { instance, .. } = update {
             self.instance = instance;
         }
-        Some(Taken { update, is_within_credit, was_moved })
+        Some(Taken { update, is_within_credit, was_moved: was_moved && is_within_credit })
     }
 
     pub(super) fn owes_credit(&self) -> bool {
@@ -156,27 +144,25 @@ impl Feed {
         self.updates.iter().filter(|unread| !unread.is_within_credit).count()
     }
 
-    /// Moves the oldest `count` to the heap, and gives the cost of that.
-    fn move_out(&mut self, count: usize) -> usize {
-        let unmoved = self.updates.range_mut(self.moved..count.max(self.moved));
-        let mut bytes = 0;
-        for unread in unmoved.filter(|unread| unread.is_within_credit) {
-            unread.update.message().map(KeptMessage::move_to_heap);
-            bytes += unread.update.cost();
-        }
-        self.moved = self.moved.max(count);
-        bytes
-    }
-
     pub(super) fn move_all_out(&mut self) {
-        self.move_out(self.updates.len());
+        self.updates.move_all_out(Entry::move_to_heap);
     }
 
     /// Moves out what was already here at the last upkeep, and gives the cost of that.
     pub(super) fn age(&mut self) -> usize {
-        let bytes = self.move_out(self.aged);
-        self.aged = self.updates.len();
-        self.is_listed = self.moved < self.aged;
+        let bytes = self.updates.age(Entry::move_to_heap);
+        self.is_listed = self.updates.is_in_a_pool();
         bytes
+    }
+}
+
+impl Entry {
+    /// The credit is what bounds the heap, so one beyond it stays where it is.
+    fn move_to_heap(&mut self) -> Option<usize> {
+        if !self.is_within_credit {
+            return Some(0);
+        }
+        self.update.message().map(KeptMessage::move_to_heap);
+        Some(self.update.cost())
     }
 }

@@ -8,6 +8,7 @@ use super::{AnyLink, WatchedWord};
 use crate::memory::{Charged, PoolId, Shortage, Tab, Transfer};
 use crate::stats::{ConnMeters, QueueProbe};
 use crate::wire::frame::{Frame, Grant, Incoming, Loan};
+use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{Buf, CloseReason, Error, Result, Rights, SharedBuf, Window};
 
@@ -90,6 +91,10 @@ pub(crate) trait Link: Send {
 
     /// Gives the room of consumed frames back to the peer.
     fn end_batch(&mut self);
+
+    /// Shows the tags of the frames that have arrived and are not consumed, oldest first, up to any
+    /// frame that is malformed. It changes nothing, so a handler can have it called.
+    fn peek_tags(&self, visit: &mut dyn FnMut(Tag));
 
     /// A poll has found no frame.
     fn found_nothing(&mut self) {}

@@ -23,6 +23,13 @@ pub(crate) mod kind {
     pub const END: u8 = 10;
     /// Since version 2.
     pub const CREDIT: u8 = 11;
+    pub const STREAMED_CALL: u8 = 12;
+    pub const CALL_ITEM: u8 = 13;
+    pub const RESPONSE_ITEM: u8 = 14;
+    pub const FINISH: u8 = 15;
+    /// For more items of the caller's, and of the server's.
+    pub const CALL_CREDIT: u8 = 16;
+    pub const RESPONSE_CREDIT: u8 = 17;
     pub const LAST_CALL: u8 = 32;
     /// Since version 2.
     pub const SEEK: u8 = 24;
@@ -46,6 +53,20 @@ impl Tag {
     #[inline(always)]
     pub(crate) fn new(kind: u8, number: u32, serial: u64) -> Self {
         Self { kind, budget: 0, number, serial }
+    }
+
+    /// Whether it opens a call, plain or streamed.
+    pub(crate) fn is_request(self) -> bool {
+        matches!(self.kind, kind::CALL | kind::STREAMED_CALL)
+    }
+
+    pub(crate) fn is_item(self) -> bool {
+        matches!(self.kind, kind::CALL_ITEM | kind::RESPONSE_ITEM)
+    }
+
+    /// That of a frame, if it has a valid one.
+    pub(crate) fn of(incoming: frame::Incoming<'_>) -> Option<Self> {
+        Self::decode(incoming.header).ok().filter(|_| incoming.kind & frame::TAGGED != 0)
     }
 
     #[inline(always)]

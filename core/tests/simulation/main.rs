@@ -4,6 +4,7 @@
 mod across_workers;
 mod calls;
 mod counters;
+mod expiry;
 mod forwarding;
 mod handles;
 mod history;

@@ -20,6 +20,7 @@ use crate::memory::{CPU_ATOMICS, PoolId, Tab, Transfer, check_range};
 use crate::stats::{ConnMeters, QueueProbe};
 use crate::transport::{self, AnyLink, Borrowed, Lease, Local, Offer, Operation, Update};
 use crate::wire::frame::{self, Frame, Grant, Loan};
+use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, ConnId, Error, Outcome, Result, Rights, SharedBuf, Window};
 
@@ -292,6 +293,14 @@ impl transport::Link for Link {
     fn consume(&mut self, frames: &Frames<'_>) {
         self.reader.move_to(frames.position);
         self.is_in_burst = frames.shape.is_packed();
+    }
+
+    fn peek_tags(&self, visit: &mut dyn FnMut(Tag)) {
+        let frames = self.reader.unread(&self.theirs);
+        frames
+            .take_while(|(_, frame)| frame.is_within(self.theirs.small_message()))
+            .filter_map(|(position, frame)| self.theirs.copy_tag(position, frame))
+            .for_each(visit);
     }
 
     #[inline(always)]

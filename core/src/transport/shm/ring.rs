@@ -221,6 +221,17 @@ impl Reader {
         FrameWord::new(theirs.load_frame(self.position, Acquire), self.position)
     }
 
+    /// The frames from here on, each with its position. Their lengths have yet to be checked.
+    pub(super) fn unread(&self, theirs: &impl Words) -> impl Iterator<Item = (u64, Frame)> {
+        let (mut position, end) = (self.position, self.position + theirs.ring());
+        std::iter::from_fn(move || {
+            let word = FrameWord::new(theirs.load_frame(position, Acquire), position);
+            let (frame, shape) = (position < end && word.is_frame()).then(|| word.frame())?;
+            position = shape.end_from(position);
+            Some((word.position, frame))
+        })
+    }
+
     #[inline(always)]
     pub(super) fn move_to(&mut self, position: u64) {
         self.position = position;

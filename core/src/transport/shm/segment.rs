@@ -18,7 +18,8 @@ use sidelane_mempool::{Access, Mapping};
 
 use super::layout::{RING, SKEW, SKEW_MASK, Words, segment_len};
 use super::probe::View;
-use crate::wire::frame::{Frame, WORD};
+use crate::wire::frame::{Frame, Incoming, WORD};
+use crate::wire::tag::Tag;
 
 pub(super) struct Segment {
     mapping: Arc<Mapping>,
@@ -123,9 +124,19 @@ impl Segment {
         frame: Frame,
     ) -> RingReader<'_> {
         assert!(self.expect(frame));
-        let content = theirs.at(position).addr() - theirs.start.addr() + WORD;
-        theirs.mapping.read(content, self.content_mut(position, frame));
+        theirs.copy_content(position, self.content_mut(position, frame));
         self.reader()
+    }
+
+    /// The tag of a frame that the peer has committed, and may be changing, if it has one.
+    pub(super) fn copy_tag(&self, position: u64, frame: Frame) -> Option<Tag> {
+        let mut header = [0; Tag::LEN];
+        (frame.header_len == Tag::LEN).then(|| self.copy_content(position, &mut header))?;
+        Tag::of(Incoming { kind: frame.kind, header: &header, body: &[] })
+    }
+
+    fn copy_content(&self, position: u64, into: &mut [u8]) {
+        self.mapping.read(self.at(position).addr() - self.start.addr() + WORD, into);
     }
 
     /// For the peer's segment.

@@ -61,6 +61,16 @@ impl Inbox {
         Ok(first.map(|(current, end)| Frames { bytes, current, end, passed: 0, small_message }))
     }
 
+    /// All the frames that are whole.
+    pub(super) fn unread(&self) -> impl Iterator<Item = Incoming<'_>> {
+        let mut bytes = self.buffer.bytes();
+        std::iter::from_fn(move || {
+            let (frame, end) = first_frame(bytes, self.small_message).ok()??;
+            bytes = &bytes[end..];
+            Some(frame)
+        })
+    }
+
     #[inline(always)]
     pub(super) fn consume(&mut self, len: usize) {
         self.take(len);

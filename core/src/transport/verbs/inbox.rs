@@ -13,7 +13,7 @@ use super::request::KeyedAddress;
 use crate::memory::{Charged, Receipt, Shortage, Tab};
 use crate::transport::{Action, Frames as _, Terms};
 use crate::wire::Violation;
-use crate::wire::frame::{self, Loan};
+use crate::wire::frame::{self, Incoming, Loan};
 use crate::{CloseReason, Outcome};
 
 /// The credits that are returned together from a deep window: half of those that its sender spends
@@ -145,6 +145,22 @@ impl Inbox {
         }
         Frames::new(packets.receives.unread(), &mut self.last_shape, self.terms.max_copied)
             .map(Some)
+    }
+
+    /// The frames of all the packets that have arrived.
+    pub(super) fn unread<'a>(
+        &self,
+        packets: &'a PacketQueue,
+    ) -> impl Iterator<Item = Incoming<'a>> {
+        let longest_body = self.terms.max_copied;
+        packets.receives.all_unread().flat_map(move |mut bytes| {
+            std::iter::from_fn(move || {
+                let mut frames = Frames::new(bytes, &mut Shape::default(), longest_body).ok()?;
+                frames.step_past();
+                bytes = frames.unread();
+                Some(frames.current())
+            })
+        })
     }
 
     #[inline(never)]

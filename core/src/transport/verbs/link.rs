@@ -25,6 +25,7 @@ use crate::memory::{Tab, Transfer};
 use crate::stats::ConnMeters;
 use crate::transport::{self, AnyLink, Borrowed, Local, Offer, Operation, Terms, Update};
 use crate::wire::frame::{self, Frame, Grant, Loan};
+use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, ConnId, Error, Outcome, Result, Rights, SharedBuf, Window};
 
@@ -300,6 +301,10 @@ impl transport::Link for Link {
     #[inline(always)]
     fn consume(&mut self, frames: &Frames<'_>) {
         self.packets.receives.leave_unread(frames.unread().len());
+    }
+
+    fn peek_tags(&self, visit: &mut dyn FnMut(Tag)) {
+        self.inbox.unread(&self.packets).filter_map(Tag::of).for_each(visit);
     }
 
     #[inline(always)]

@@ -268,13 +268,38 @@ impl Receives {
     fn pop_later(&mut self) -> Option<Packet> {
         self.later_count = self.later_count.checked_sub(1)?;
         let slot = self.later.0;
+        // SAFETY: it was the first of the chain.
+        let (packet, next) = unsafe { Self::chained(slot) };
+        self.later.0 = next;
+        Some(packet)
+    }
+
+    /// A later packet, and the slot of the one behind it if there is one.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be in the chain of later packets, or have just left it.
+    #[inline(always)]
+    unsafe fn chained(slot: *mut Slot) -> (Packet, *mut Slot) {
         // SAFETY: it is a slot whose packet has so many bytes after its header.
         unsafe {
-            self.later.0 = (*slot).request.next.cast();
             let start = (*slot).buffer.raw().cast::<u8>().add(HEADER);
             let unread = NonNull::slice_from_raw_parts(start, (*slot).len as usize);
-            Some(Packet { unread, slot, is_loan: (*slot).is_loan })
+            (Packet { unread, slot, is_loan: (*slot).is_loan }, (*slot).request.next.cast())
         }
+    }
+
+    /// What is left of each packet, oldest first.
+    pub(super) fn all_unread(&self) -> impl Iterator<Item = &[u8]> {
+        let later = (0..self.later_count).scan(self.later.0, |slot, _| {
+            // SAFETY: the chain has so many slots, whose packets stay while `self` is borrowed.
+            unsafe {
+                let packet;
+                (packet, *slot) = Self::chained(*slot);
+                Some(packet.unread.as_ref())
+            }
+        });
+        [self.unread()].into_iter().chain(later)
     }
 
     /// What is left of the oldest packet. It stays in place until [`finish_oldest`](Self::finish_oldest).

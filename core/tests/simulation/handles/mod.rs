@@ -4,6 +4,7 @@ mod deadlines;
 mod draining;
 mod reconnecting;
 mod renewal;
+mod streaming;
 
 use std::time::Duration;
 

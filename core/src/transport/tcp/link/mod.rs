@@ -25,6 +25,7 @@ use crate::memory::{CPU_ATOMICS, Tab, Transfer};
 use crate::stats::ConnMeters;
 use crate::transport::{self, AnyLink, Borrowed, Local, Offer, Operation, Terms};
 use crate::wire::frame::{self, Frame, Grant, Loan};
+use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, Error, Outcome, Result, Rights, SharedBuf, Window};
 
@@ -209,6 +210,10 @@ impl transport::Link for Link {
     #[inline(always)]
     fn consume(&mut self, frames: &Frames<'_>) {
         self.exchange.inbox.consume(frames.passed());
+    }
+
+    fn peek_tags(&self, visit: &mut dyn FnMut(Tag)) {
+        self.exchange.inbox.unread().filter_map(Tag::of).for_each(visit);
     }
 
     /// The flush that follows sends the credit.
