@@ -54,6 +54,8 @@ pub mod stream;
 pub mod testing;
 mod topics;
 mod transport;
+#[cfg(feature = "typed")]
+pub mod typed;
 mod wire;
 
 pub use base::timers::TimerId;

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 
 /// From the top, as `docs/architecture.md` draws them. A module uses only those that follow it.
-const LAYERS: [&str; 19] = [
+const LAYERS: [&str; 20] = [
     "misuse",
     "fuzzing",
     "doctor",
     "testing",
+    "typed",
     "handle",
     "stream",
     "raw",

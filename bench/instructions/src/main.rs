@@ -6,6 +6,8 @@
 use std::hint::black_box;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+use sidelane::typed::{Dispatch, Method};
 use sidelane::{Config, ConnId, Endpoint, Event, Lag, TopicOptions, Transport};
 
 const SMALL: &[u8] = &[7; 32];
@@ -140,6 +142,46 @@ fn call(mut pair: Pair, calls: usize) {
     });
 }
 
+/// As long as [`SMALL`], when encoded.
+#[derive(Serialize, Deserialize)]
+struct Order {
+    id: u64,
+    account: u32,
+    price: f64,
+    quantity: u64,
+    side: Side,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Side {
+    Buy,
+    Sell,
+}
+
+/// As [`call`], with all that a typed method adds: encoding, dispatch and decoding.
+fn typed(mut pair: Pair, calls: usize) {
+    const ECHO: Method<Order, Order> = Method::new("echo");
+    let (conn, timeout) = (pair.conn, Duration::from_secs(60));
+    let order = Order { id: 1_000_000, account: 7, price: 100.5, quantity: 300, side: Side::Sell };
+    repeat(calls, || {
+        pair.on_client(|client| {
+            client.call_typed(conn, ECHO, black_box(&order), timeout, 0).unwrap()
+        });
+        pair.serve(1, |server, event| {
+            let Event::Call { responder, method, body, .. } = event else { return false };
+            Dispatch::new(responder, method, &body)
+                .on(ECHO, |order| Ok(server.respond_typed(responder, ECHO, black_box(&order))?))
+                .finish(server);
+            true
+        });
+        pair.receive(|event| {
+            let Event::Response { result: Ok(response), .. } = event else { return false };
+            black_box(&ECHO.decode_response(&response).unwrap());
+            true
+        });
+    });
+}
+
 fn loan(mut pair: Pair, loans: usize) {
     let conn = pair.conn;
     repeat(loans, || {
@@ -175,6 +217,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "message" => message,
         "stream" => stream,
         "call" => call,
+        "typed" => typed,
         "loan" => loan,
         "publish" => publish,
         _ => return Err(format!("there is no path {path:?}").into()),

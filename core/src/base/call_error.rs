@@ -59,6 +59,8 @@ pub enum Cause {
     Draining,
     /// It could not be made, or an item of it could not be relayed.
     Refused(Box<Error>),
+    /// The server's answer to a typed call did not decode.
+    Undecodable(Box<Error>),
 }
 
 /// What causes are counted under.

@@ -50,6 +50,8 @@ mod tls;
 mod topics;
 mod transfers;
 mod two_hosts;
+#[cfg(all(feature = "tokio", feature = "typed"))]
+mod typed;
 mod workers;
 
 fn main() {
@@ -69,6 +71,8 @@ fn main() {
         streams::on_tokio::tests(),
         #[cfg(feature = "tonic")]
         grpc::tests(),
+        #[cfg(all(feature = "tokio", feature = "typed"))]
+        typed::tests(),
         counters::tests(),
         examples::tests(),
         services::tests(),

@@ -14,6 +14,8 @@ mod probe;
 mod services;
 mod subscribers;
 mod topics;
+#[cfg(feature = "typed")]
+mod typed;
 
 use sidelane::testing::{Node, Probe, Simulation};
 use sidelane::{Config, ConnId};

@@ -1,0 +1,53 @@
+//! Accepting clients, and starting their calls.
+
+use std::sync::Arc;
+
+use super::tasks::Tasks;
+use super::{Failure, Server};
+use crate::handle::{Acceptor, Connection};
+use crate::{Error, Result};
+
+impl<State: Send + Sync + 'static> Server<State> {
+    /// Serves every client of `acceptor`, until its handle has [drained](crate::handle::Handle::drain).
+    /// Dropping the future stops all handlers at once.
+    ///
+    /// Within a Tokio runtime, and with the feature `tokio`, each call is a task of its own. On any
+    /// other executor, calls take turns within this future.
+    ///
+    /// # Errors
+    ///
+    /// As [`Acceptor::accept`], but for [`Error::Closed`].
+    pub async fn serve(self, acceptor: Acceptor) -> Result<()> {
+        let (server, mut connections) = (Arc::new(self), Tasks::default());
+        loop {
+            let (connection, server) = match connections.during(acceptor.accept()).await {
+                Ok(connection) => (connection, server.clone()),
+                Err(Error::Closed) => break,
+                Err(error) => return Err(error),
+            };
+            connections.start(Box::pin(async move { server.serve_connection(connection).await }));
+        }
+        connections.finish().await;
+        Ok(())
+    }
+
+    /// Serves one connection until it has ended, as [`serve`](Self::serve) does. This is for a server that
+    /// [looks at its clients](Acceptor::request) first, and for a client that is called back.
+    pub async fn serve_connection(&self, connection: Connection) {
+        let mut calls = Tasks::default();
+        loop {
+            calls.until_fewer_than(self.max_calls).await;
+            let Ok(Some(call)) = calls.during(connection.next_call()).await else { break };
+            match self.routes.get(&call.method()) {
+                Some(route) => {
+                    calls.start((route.start)(call, connection.clone(), self.state.clone()))
+                }
+                None => {
+                    let failure = Failure::unknown_method(call.method());
+                    call.fail(failure.code, &failure.message);
+                }
+            }
+        }
+        calls.finish().await;
+    }
+}
