@@ -64,8 +64,8 @@ pub enum Cause {
 }
 
 /// What causes are counted under.
-pub(crate) const CAUSE_LABELS: [&str; 5] =
-    ["timed_out", "cancelled", "closed", "draining", "refused"];
+pub(crate) const CAUSE_LABELS: [&str; 6] =
+    ["timed_out", "cancelled", "closed", "draining", "refused", "undecodable"];
 
 impl Cause {
     /// Its place among [`CAUSE_LABELS`].
@@ -76,6 +76,7 @@ impl Cause {
             Self::Closed(_) => 2,
             Self::Draining => 3,
             Self::Refused(_) => 4,
+            Self::Undecodable(_) => 5,
         }
     }
 }

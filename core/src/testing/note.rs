@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::{
     CallError, CallId, CloseReason, ConnId, Ending, Event, Outcome, Peer, RemoteWindow, Responder,
-    Result, SubscriptionId, TopicId,
+    Result, StreamEnd, SubscriptionId, TopicId,
 };
 
 /// Declares [`Note`] and its making. A field is cloned, unless `=` says how to get it. The match has
@@ -83,6 +83,11 @@ notes! {
     Call { responder: Responder, method: u32, body: Vec<u8> = body.to_vec() }
     Response { call: CallId, token: u64, result: Answer = copy(result, |body| body.to_vec()) }
     Cancelled { responder: Responder }
+    CallItem { responder: Responder, item: Vec<u8> = item.to_vec() }
+    CallFinished { responder: Responder }
+    ResponseItem { call: CallId, token: u64, item: Vec<u8> = item.to_vec() }
+    StreamReady { end: StreamEnd }
+    Relayed { responder: Responder, token: u64, result: Answer = copy(result, |body| body.to_vec()) }
 
     Subscribed { subscription: SubscriptionId, first: u64, instance: u64 }
     Published { subscription: SubscriptionId, sequence: u64, message: Vec<u8> = message.to_vec() }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tower_service::Service;
 
 use super::codec::encoder;
-use super::{Bincode, Codec, Method};
+use super::{Bincode, ClientStream, Codec, Method, StreamMethod};
 use crate::handle::Connection;
 use crate::{CallError, Cause, Error};
 
@@ -24,13 +24,30 @@ impl Connection {
         request: &Request,
         timeout: Duration,
     ) -> Result<Response, CallError> {
-        let (max_len, encode) = encoder::<C, _>(request).map_err(never_sent)?;
-        method.decode_response(&self.call_with(method.number, max_len, encode, timeout).await?)
+        let (max_len, encode) = encoder::<C, _>(request).map_err(|error| self.never_sent(error))?;
+        let response = self.call_with(method.number, max_len, encode, timeout).await?;
+        method.decode_response(&response).map_err(|error| self.count_failure(error))
     }
-}
 
-pub(super) fn never_sent(error: Error) -> CallError {
-    CallError::NeverSent(Cause::Refused(Box::new(error)))
+    /// As [`stream`](Self::stream), with a request and items that are encoded in place.
+    ///
+    /// # Errors
+    ///
+    /// As [`stream`](Self::stream).
+    pub async fn stream_typed<Request, ServerItem, ClientItem, Response, C: Codec<Request>>(
+        &self,
+        method: StreamMethod<Request, ServerItem, ClientItem, Response, C>,
+        request: &Request,
+        timeout: Duration,
+    ) -> Result<ClientStream<ServerItem, ClientItem, Response, C>, CallError> {
+        let (max_len, encode) = encoder::<C, _>(request).map_err(|error| self.never_sent(error))?;
+        let stream = self.stream_with(method.number(), max_len, encode, timeout).await?;
+        Ok(ClientStream::new(method.name(), stream))
+    }
+
+    fn never_sent(&self, error: Error) -> CallError {
+        self.count_failure(CallError::NeverSent(Cause::Refused(Box::new(error))))
+    }
 }
 
 /// One method of one connection, as a tower [`Service`].

@@ -35,4 +35,10 @@ impl<State> Context<State> {
     pub fn time_left(&self) -> Option<Duration> {
         self.call.time_left()
     }
+
+    /// Waits until the server has begun to [drain](crate::handle::Handle::drain).
+    pub async fn draining(&self) {
+        // An endpoint that has ended is as good a reason to stop.
+        let _ = self.connection.handle().draining().await;
+    }
 }

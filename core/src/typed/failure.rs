@@ -19,18 +19,6 @@ pub struct Failure {
 /// The library's own codes start here.
 const FIRST_RESERVED: u32 = u32::MAX - 255;
 
-/// The codes of typed methods.
-impl CallError {
-    /// The server has no such method.
-    pub const UNKNOWN_METHOD: u32 = u32::MAX - 16;
-    /// The server could not decode the request, or an item of the client's.
-    pub const UNDECODABLE: u32 = u32::MAX - 17;
-    /// The server's handler panicked.
-    pub const PANICKED: u32 = u32::MAX - 18;
-    /// The server met an error that has no code of its own. The message says which.
-    pub const INTERNAL: u32 = u32::MAX - 19;
-}
-
 impl Failure {
     /// The 256 highest codes are the library's.
     pub fn new(code: u32, message: impl Into<String>) -> Self {
@@ -41,6 +29,13 @@ impl Failure {
     pub(super) fn unknown_method(number: u32) -> Self {
         let why = "check that the client has the right address and the method's right name";
         Self::new(CallError::UNKNOWN_METHOD, format!("the server has no method {number}; {why}"))
+    }
+
+    #[cold]
+    pub(super) fn wrong_kind(method: &str, is_served_streamed: bool) -> Self {
+        let kind = if is_served_streamed { "StreamMethod" } else { "Method" };
+        let why = format!("{method} is a {kind} on the server; declare it alike on both sides");
+        Self::new(CallError::UNKNOWN_METHOD, why)
     }
 
     /// The panic's text stays with the server's panic hook, since it may hold anything.

@@ -1,4 +1,5 @@
-//! Calls with declared types: a [`Method`] names its request and response once, for both sides.
+//! Calls with declared types: a [`Method`] names its request and response once, for both sides, and a
+//! [`StreamMethod`] its items too.
 //!
 //! | | With a [handle](crate::handle) | With an [`Endpoint`](crate::Endpoint) or a [`Handler`](crate::Handler) |
 //! | --- | --- | --- |
@@ -34,6 +35,8 @@ mod failure;
 mod method;
 mod server;
 mod serving;
+mod stream_method;
+mod streams;
 mod tasks;
 
 pub use bincode::Bincode;
@@ -44,6 +47,8 @@ pub use dispatch::Dispatch;
 pub use failure::Failure;
 pub use method::Method;
 pub use server::Server;
+pub use stream_method::StreamMethod;
+pub use streams::{ClientStream, ServerStream};
 
 /// Any error, as tower and codecs pass them.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

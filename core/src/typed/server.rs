@@ -12,7 +12,7 @@ use tower_service::Service;
 
 use super::codec::{decode_on_server, encoder};
 use super::method::collide;
-use super::{BoxError, Codec, Context, Failure, Method};
+use super::{BoxError, Codec, Context, Failure, Method, ServerStream, StreamMethod};
 use crate::base::lock;
 use crate::handle::{Call, Connection};
 
@@ -29,7 +29,8 @@ pub struct Server<State = ()> {
 }
 
 pub(super) struct Route<State> {
-    name: &'static str,
+    pub(super) name: &'static str,
+    pub(super) is_streamed: bool,
     pub(super) start: Box<Start<State>>,
 }
 
@@ -55,8 +56,8 @@ impl<State: Send + Sync + 'static> Server<State> {
         Self { routes: BTreeMap::new(), state: Arc::new(state), max_calls: 256 }
     }
 
-    /// How many calls of each connection run at once, by default 256. Further ones wait unread,
-    /// which holds the client back.
+    /// How many plain calls of each connection run at once, by default 256. Further ones wait unread,
+    /// which holds the client back. Streamed calls have `connection.streams` as their limit.
     ///
     /// # Panics
     ///
@@ -101,7 +102,47 @@ impl<State: Send + Sync + 'static> Server<State> {
             };
             answer::<C, _>(name, call, work).boxed()
         };
-        self.route(number, Route { name, start: Box::new(start) })
+        self.route(number, Route { name, is_streamed: false, start: Box::new(start) })
+    }
+
+    /// Serves the streamed calls of `method`. What `handler` returns is the call's status.
+    ///
+    /// A stream with no end of its own should end at [`Context::draining`].
+    ///
+    /// # Panics
+    ///
+    /// As [`method`](Self::method).
+    #[must_use]
+    #[track_caller]
+    pub fn stream<Request, ServerItem, ClientItem, Response, C, Answer, H>(
+        self,
+        method: StreamMethod<Request, ServerItem, ClientItem, Response, C>,
+        handler: H,
+    ) -> Self
+    where
+        Request: Send + 'static,
+        ServerItem: 'static,
+        ClientItem: 'static,
+        Response: Send + Sync + 'static,
+        C: Codec<Request> + Codec<Response>,
+        H: Fn(Request, ServerStream<ServerItem, ClientItem, C>, Context<State>) -> Answer,
+        H: Send + Sync + 'static,
+        Answer: Future<Output = Result<Response, Failure>> + Send + 'static,
+    {
+        let (name, handler) = (method.name(), Arc::new(handler));
+        let start = move |mut call: Call, connection, state| {
+            let (handler, body, call) = (handler.clone(), call.take_body(), Arc::new(call));
+            let context = Context { call: call.clone(), connection, state };
+            let stream = ServerStream::new(name, call.clone());
+            let work = async move {
+                let request = decode_on_server::<C, Request>(name, &body)?;
+                // Kept, it could hold back the very items that the handler waits for.
+                drop(body);
+                handler(request, stream, context).await
+            };
+            answer::<C, _>(name, call, work).boxed()
+        };
+        self.route(method.number(), Route { name, is_streamed: true, start: Box::new(start) })
     }
 
     /// Answers the calls of `method` with a tower [`Service`]. Each call waits until a clone of it

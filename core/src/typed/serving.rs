@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::server::Route;
 use super::tasks::Tasks;
 use super::{Failure, Server};
-use crate::handle::{Acceptor, Connection};
+use crate::handle::{Acceptor, Call, Connection};
 use crate::{Error, Result};
 
 impl<State: Send + Sync + 'static> Server<State> {
@@ -34,20 +35,29 @@ impl<State: Send + Sync + 'static> Server<State> {
     /// Serves one connection until it has ended, as [`serve`](Self::serve) does. This is for a server that
     /// [looks at its clients](Acceptor::request) first, and for a client that is called back.
     pub async fn serve_connection(&self, connection: Connection) {
-        let mut calls = Tasks::default();
+        // Streams may last, so they are counted apart, and never keep a plain call waiting.
+        let (mut calls, mut streams) = (Tasks::default(), Tasks::default());
         loop {
-            calls.until_fewer_than(self.max_calls).await;
-            let Ok(Some(call)) = calls.during(connection.next_call()).await else { break };
-            match self.routes.get(&call.method()) {
-                Some(route) => {
-                    calls.start((route.start)(call, connection.clone(), self.state.clone()))
+            streams.during(calls.until_fewer_than(self.max_calls)).await;
+            let next = streams.during(calls.during(connection.next_call()));
+            let Ok(Some(call)) = next.await else { break };
+            match self.route_for(&call) {
+                Ok(route) => {
+                    let tasks = if route.is_streamed { &mut streams } else { &mut calls };
+                    tasks.start((route.start)(call, connection.clone(), self.state.clone()));
                 }
-                None => {
-                    let failure = Failure::unknown_method(call.method());
-                    call.fail(failure.code, &failure.message);
-                }
+                Err(failure) => call.fail(failure.code, &failure.message),
             }
         }
-        calls.finish().await;
+        streams.during(calls.finish()).await;
+        streams.finish().await;
+    }
+
+    fn route_for(&self, call: &Call) -> Result<&Route<State>, Failure> {
+        match self.routes.get(&call.method()) {
+            Some(route) if route.is_streamed == call.is_streamed() => Ok(route),
+            Some(route) => Err(Failure::wrong_kind(route.name, route.is_streamed)),
+            None => Err(Failure::unknown_method(call.method())),
+        }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! `SIDELANE_TEST_SEEDS` is one seed, or a range such as `0..10000`. See `docs/testing.md`.
 
+mod calls;
 mod handler;
 mod ledger;
 mod tasks;
@@ -55,6 +56,11 @@ fn check(world: World, troubles: &[&str]) {
     for what in troubles.iter().filter(|_| seeds().count() >= 100) {
         assert!(total.contains_key(what), "never happened: {what}");
     }
+}
+
+#[test]
+fn every_promise_of_streams_and_relays_holds_under_random_work_and_faults() {
+    check(calls::run, &calls::TROUBLES);
 }
 
 #[test]

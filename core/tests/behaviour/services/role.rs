@@ -1,6 +1,6 @@
 //! One role of an example, run as its reader would run it.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Instant;
@@ -21,6 +21,8 @@ const SETTINGS: [(&str, &str); 7] = [
     ("SIDELANE_TIMEOUTS_OPERATION", "80s"),
 ];
 
+const LISTENING: &str = "listening on";
+
 /// An example's process, which is killed on drop. Its standard error is the test's.
 pub struct Role {
     /// The example's name, and its arguments.
@@ -35,10 +37,17 @@ impl Role {
         Self::spawn([example].iter().chain(arguments).map(ToString::to_string).collect())
     }
 
+    /// The same for a server, and waits until it listens.
+    pub fn serve(example: &str, arguments: &[&str]) -> Self {
+        let mut server = Self::start(example, arguments);
+        server.expect(LISTENING);
+        server
+    }
+
     fn spawn(words: Vec<String>) -> Self {
         let mut command = Command::new(program(&words[0]));
         command.args(&words[1..]).envs(SETTINGS).envs(certificates::common_variables());
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let output = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
         let (sender, lines) = mpsc::channel();
         // Read all the time, so that a full pipe never stops the process.
@@ -57,7 +66,7 @@ impl Role {
 
     /// Its next lines, up to and with the first that `is_last`.
     #[track_caller]
-    pub fn lines_until(&mut self, mut is_last: impl FnMut(&str) -> bool) -> Vec<String> {
+    fn lines_until(&mut self, mut is_last: impl FnMut(&str) -> bool) -> Vec<String> {
         let (start, mut lines) = (Instant::now(), Vec::<String>::new());
         while !lines.last().is_some_and(|line| is_last(line)) {
             let Some(line) = self.line().filter(|_| start.elapsed() < DEADLINE) else {
@@ -75,55 +84,53 @@ impl Role {
         self.lines_until(|line| line.contains(text)).pop().unwrap()
     }
 
-    /// Writes a line to its standard input.
-    pub fn say(&mut self, line: &str) {
-        writeln!(self.process.0.stdin.as_ref().unwrap(), "{line}").unwrap();
-    }
-
-    /// Closes its standard input, waits until it has ended with success, and gives its unread lines.
+    /// The lines that it has written, and further ones until `count` of those were `wanted`.
     #[track_caller]
-    pub fn finish(mut self) -> Vec<String> {
-        drop(self.process.0.stdin.take());
-        eventually(&format!("{self} ends"), || self.process.0.try_wait().unwrap().is_some());
-        let (status, lines) = (self.process.0.wait().unwrap(), self.lines.iter().collect());
-        assert!(status.success(), "{self} ended with {status} after {lines:?}");
+    pub fn fresh_lines(&mut self, mut count: usize, wanted: impl Fn(&str) -> bool) -> Vec<String> {
+        let mut lines = Vec::from_iter(self.lines.try_iter());
+        lines.extend(self.lines_until(|line| {
+            count -= usize::from(wanted(line));
+            count == 0
+        }));
         lines
     }
 
-    /// Sends it SIGTERM, and [finishes](Self::finish) it.
+    /// Sends it SIGTERM, and waits until it has ended with success.
     #[track_caller]
-    pub fn terminate(mut self) -> Vec<String> {
+    pub fn terminate(mut self) {
         self.signal(Signal::TERM);
-        self.finish()
+        eventually(&format!("{self} ends"), || self.process.0.try_wait().unwrap().is_some());
+        let status = self.process.0.wait().unwrap();
+        assert!(status.success(), "{self} ended with {status}");
     }
 
-    /// Kills it, and gives its unread lines.
     #[track_caller]
-    pub fn kill(&mut self) -> Vec<String> {
+    pub fn kill(&mut self) {
         self.signal(Signal::KILL);
         self.process.0.wait().unwrap();
-        self.lines.iter().collect()
     }
 
-    /// Starts it again with the same arguments, after a [kill](Self::kill).
+    /// Starts a server again with the same arguments, after a [kill](Self::kill).
     pub fn restart(&mut self) {
         *self = Self::spawn(self.words.clone());
+        self.expect(LISTENING);
     }
 
     /// Starts a successor, which must wait for the address, and then [terminates](Self::terminate)
-    /// the old process, whose unread lines it gives. From then on this is the successor.
+    /// the old process. From then on this is the successor.
     #[track_caller]
-    pub fn upgrade(&mut self) -> Vec<String> {
+    pub fn upgrade(&mut self) {
         let old = std::mem::replace(self, Self::spawn(self.words.clone()));
         eventually("the successor has its pool", || {
             self.assert_running();
             resources(self.process.0.id()).1 > 0
         });
-        old.terminate()
+        old.terminate();
+        self.expect(LISTENING);
     }
 
     #[track_caller]
-    pub fn signal(&mut self, signal: Signal) {
+    fn signal(&mut self, signal: Signal) {
         self.assert_running();
         rustix::process::kill_process(Pid::from_child(&self.process.0), signal).unwrap();
     }
