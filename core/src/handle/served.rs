@@ -297,7 +297,12 @@ impl Owed {
 
 impl Drop for Owed {
     fn drop(&mut self) {
-        self.fail(Call::DROPPED, "the server dropped the call");
+        if self.time_left() == Some(Duration::ZERO) {
+            // A failure could reach the caller just before its own timeout, and hide that.
+            self.end(|_| ());
+        } else {
+            self.fail(Call::DROPPED, "the server dropped the call");
+        }
         if self.responder.is_streamed() {
             self.connection.forget_stream(self.responder.into());
         }

@@ -17,6 +17,7 @@
 mod auto;
 mod budget;
 mod bursts;
+mod by_hand;
 mod calls;
 #[cfg(all(feature = "rdma", not(feature = "rdma-dlopen")))]
 mod cards;
@@ -44,6 +45,7 @@ mod redirecting;
 mod services;
 mod soak;
 mod soundness;
+mod streaming;
 mod streams;
 mod tcp;
 mod tls;
@@ -61,6 +63,8 @@ fn main() {
         one_sided::tests(),
         transfers::tests(),
         calls::tests(),
+        streaming::tests(),
+        by_hand::tests(),
         fanout::tests(),
         topics::tests(),
         forwarding::tests(),

@@ -36,7 +36,7 @@ pub fn tests() -> Vec<Test> {
     all
 }
 
-fn sleeping(settings: &str) -> Handle {
+pub fn sleeping(settings: &str) -> Handle {
     Handle::spawn(&config(&format!("workers.pinning=off {settings}"))).unwrap()
 }
 

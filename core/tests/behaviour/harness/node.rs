@@ -32,6 +32,7 @@ pub enum Seen {
     Call(Responder, u32, KeptMessage),
     Response(u64, Result<KeptMessage, CallError>),
     Cancelled(Responder),
+    Finished,
     Subscribed(u64),
     Published(u64, KeptMessage),
     Missed(Range<u64>),
@@ -120,6 +121,7 @@ impl Node {
                 Event::TopicReady { .. } => Seen::TopicReady,
                 Event::PoolReady => Seen::Other(Event::PoolReady),
                 Event::Drained => Seen::Other(Event::Drained),
+                Event::CallFinished { .. } => Seen::Finished,
                 other => panic!("unknown event {other:?}"),
             });
         })

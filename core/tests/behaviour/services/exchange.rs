@@ -32,5 +32,6 @@ fn an_upgrade_loses_no_order_and_a_kill_at_most_one(net: &Net) {
         let lost = unfilled(&mut trader);
         assert!(lost.len() <= 1 && lost.iter().all(|line| line.ends_with("in doubt")), "{lost:?}");
     }
-    servers.into_iter().for_each(Role::terminate);
+    // The gateway first, since an order would wait there for the venue.
+    servers.into_iter().rev().for_each(Role::terminate);
 }

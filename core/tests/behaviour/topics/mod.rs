@@ -2,13 +2,12 @@
 //! `tests/simulation` has the finer points.
 
 mod across_workers;
-mod by_hand;
 mod starting;
 
 use crate::harness::*;
 
 pub fn tests() -> Vec<Test> {
-    [across_workers::tests(), by_hand::tests(), starting::tests()].concat()
+    [across_workers::tests(), starting::tests()].concat()
 }
 
 fn body(sequence: u64) -> Vec<u8> {

@@ -1,6 +1,7 @@
 //! Typed methods, on Tokio's multi-threaded runtime.
 
 mod middleware;
+mod streams;
 mod unary;
 
 use sidelane::CallError;
@@ -11,7 +12,7 @@ use tokio::runtime::Runtime;
 use crate::harness::*;
 
 pub fn tests() -> Vec<Test> {
-    [unary::tests(), middleware::tests()].concat()
+    [unary::tests(), streams::tests(), middleware::tests()].concat()
 }
 
 fn run(test: impl Future<Output = ()>) {

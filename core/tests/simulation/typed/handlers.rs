@@ -1,7 +1,7 @@
 //! Typed calls between handlers.
 
-use sidelane::testing::{Node, Simulation};
-use sidelane::typed::{Dispatch, Failure, Method};
+use sidelane::testing::{Node, Note, Simulation};
+use sidelane::typed::{Dispatch, Failure, Method, StreamMethod};
 use sidelane::{Cause, ConnId, Context, Event, Handler, Responder};
 
 use super::*;
@@ -91,4 +91,34 @@ fn a_call_that_two_methods_take_is_a_panic() {
     let (mut sim, _, client, conn) = pair();
     sim.with(client, |_, cx| cx.call_typed(conn, TWICE, &(), HOUR, 0).unwrap());
     sim.settle();
+}
+
+#[test]
+fn a_streamed_method_has_typed_items_both_ways() {
+    const SPLIT: StreamMethod<char, String, String, u8> = StreamMethod::new("split");
+    let (mut sim, server, client, conn) = crate::pair("");
+    sim.with(client, |_, cx| {
+        let call = cx.stream_typed(conn, SPLIT, &',', SECOND, 0).unwrap();
+        cx.send_client_item(call, SPLIT, &"a,b".into()).unwrap();
+    });
+    sim.settle();
+    sim.with(server, |probe, cx| {
+        let Some(Note::CallItem { item, .. }) = probe.events.last() else { panic!() };
+        let (line, (responder, method, body)) = (SPLIT.decode_client_item(item), &probe.calls[0]);
+        let split = |separator| {
+            for word in line?.split(separator) {
+                cx.send_server_item(*responder, SPLIT, &word.into())?;
+            }
+            Ok(cx.respond_typed(*responder, SPLIT, &2)?)
+        };
+        Dispatch::new(*responder, *method, body).on(SPLIT, split).finish(cx);
+    });
+    sim.settle();
+    let probe = sim.handler(client);
+    let words = probe.events.iter().filter_map(|note| match note {
+        Note::ResponseItem { item, .. } => SPLIT.decode_server_item(item).ok(),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(words), ["a", "b"]);
+    assert_eq!(SPLIT.decode_response(probe.responses[0].1.as_ref().unwrap()), Ok(2));
 }

@@ -3,17 +3,23 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use sidelane::{CloseReason, ConnId, Ending, Lag, SubscribeOptions, TopicOptions};
+use sidelane::{
+    CallError, Cause, CloseReason, ConnId, Ending, Error, Lag, SubscribeOptions, TopicOptions,
+};
 
 use crate::harness::*;
 use crate::tcp::{HELLO, frame, open_socket};
 
 tests! {
     TCP: what_needs_version_2_is_never_sent_to_a_publisher_of_version_1,
-        a_subscriber_that_breaks_the_rules_loses_its_connection;
+        a_streamed_call_to_a_server_of_version_1_is_a_clear_error,
+        a_peer_that_breaks_the_rules_loses_its_connection;
 }
 
 const SUBSCRIBE: u8 = 5;
+const STREAMED_CALL: u8 = 12;
+const CALL_ITEM: u8 = 13;
+const FINISH: u8 = 15;
 const SEEK: u8 = 24;
 /// The bytes of a record's header, and of a frame's word.
 const RECORD: usize = 32;
@@ -34,6 +40,30 @@ fn tagged(kind: u8, number: u32, serial: u64, body: &[u8]) -> Vec<u8> {
     record
 }
 
+fn accept_as_version_1(listener: &TcpListener) -> TcpStream {
+    let mut socket = listener.accept().unwrap().0;
+    socket.set_read_timeout(Some(DEADLINE)).unwrap();
+    socket.read_exact(&mut [0; 56]).unwrap();
+    socket.write_all(&[&[1, 56][..], &hello(1)].concat()).unwrap();
+    socket
+}
+
+fn a_streamed_call_to_a_server_of_version_1_is_a_clear_error(_: &Net) {
+    let (listener, mut client) = (TcpListener::bind((Net::loopback(), 0)).unwrap(), Node::new(""));
+    let conn = client.connect(format!("tcp://{}", listener.local_addr().unwrap())).unwrap();
+    // While it is still connecting, the version is not known.
+    let early = client.stream(conn, 1, b"", DEADLINE, 0).unwrap();
+    assert_eq!(client.send_item(early, b""), Err(Error::Full));
+    client.finish(early);
+    let _socket = accept_as_version_1(&listener);
+    let (_, outcome) = client.response();
+    let error = client.stream(conn, 1, b"", DEADLINE, 0).unwrap_err();
+    assert!(error.to_string().contains("wire version 2"), "{error}");
+    assert_eq!(outcome, Err(CallError::NeverSent(Cause::Refused(error.into()))));
+    client.turn();
+    assert_eq!(client.counters().traffic.messages_sent, 0);
+}
+
 fn what_needs_version_2_is_never_sent_to_a_publisher_of_version_1(_: &Net) {
     let (listener, mut client) = (TcpListener::bind((Net::loopback(), 0)).unwrap(), Node::new(""));
     let conn = client.connect(format!("tcp://{}", listener.local_addr().unwrap())).unwrap();
@@ -52,10 +82,7 @@ fn what_needs_version_2_is_never_sent_to_a_publisher_of_version_1(_: &Net) {
     client.unsubscribe(withdrawn);
     assert_eq!(wait_for!(client, Seen::Unsubscribed(ending) => ending), Ending::Unsubscribed);
 
-    let mut socket = listener.accept().unwrap().0;
-    socket.set_read_timeout(Some(DEADLINE)).unwrap();
-    socket.read_exact(&mut [0; 56]).unwrap();
-    socket.write_all(&[&[1, 56][..], &hello(1)].concat()).unwrap();
+    let mut socket = accept_as_version_1(&listener);
     client.established(conn);
     ask(&mut client);
     for _ in 1..2 * needs.len() {
@@ -84,12 +111,16 @@ fn connect(server: &mut Node, address: &str, version: u8) -> (TcpStream, ConnId)
     (socket, server.established(conn))
 }
 
-fn a_subscriber_that_breaks_the_rules_loses_its_connection(net: &Net) {
+fn a_peer_that_breaks_the_rules_loses_its_connection(net: &Net) {
     let mut server = Node::new("");
     let address = server.listen(net.address()).unwrap().address().to_string();
     let (seek, subscribe) =
         (|number| tagged(SEEK, number, 1, &[]), |serial| tagged(SUBSCRIBE, 0, serial, b"t"));
+    let [open, item, finish] = [STREAMED_CALL, CALL_ITEM, FINISH].map(|it| tagged(it, 0, 1, &[]));
     let cases = [
+        (1, open.clone(), "no known kind"),
+        (2, open.repeat(2), "one that is open"),
+        (2, [open, finish, item].concat(), "follows its stream's finish"),
         (1, subscribe(3), "no known policy"),
         (1, subscribe(0x100), "no known policy"),
         (1, seek(0), "no known kind"),
