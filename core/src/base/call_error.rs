@@ -13,13 +13,23 @@ pub enum CallError {
     #[error("the call's outcome is unknown: {0}")]
     OutcomeUnknown(Cause),
     /// The server [failed](crate::Endpoint::fail) it.
-    #[error("the server failed the call with code {code}: {}", message.escape_debug())]
+    #[error("the server failed the call with code {}: {}", named(*code), printable(message))]
     Failed {
         /// The code that it gave.
         code: u32,
         /// The first KiB of the text that it gave.
         message: String,
     },
+}
+
+fn named(code: u32) -> String {
+    let known = LIBRARY_CODES.iter().find(|(known, _)| *known == code);
+    known.map_or_else(|| code.to_string(), |(_, name)| format!("{code} ({name})"))
+}
+
+/// A peer's text must not pass for more lines of a log.
+fn printable(message: &str) -> String {
+    message.escape_debug().to_string().replace("\\'", "'")
 }
 
 impl CallError {

@@ -38,6 +38,7 @@ mod serving;
 mod stream_method;
 mod streams;
 mod tasks;
+mod waiting;
 
 pub use bincode::Bincode;
 pub use client::Client;

@@ -56,8 +56,8 @@ impl<State: Send + Sync + 'static> Server<State> {
         Self { routes: BTreeMap::new(), state: Arc::new(state), max_calls: 256 }
     }
 
-    /// How many plain calls of each connection run at once, by default 256. Further ones wait unread,
-    /// which holds the client back. Streamed calls have `connection.streams` as their limit.
+    /// How many plain calls of each connection run at once, by default 256. Further ones wait their
+    /// turn, within the connection's allowance of the pool. Streamed calls have `connection.streams` as their limit.
     ///
     /// # Panics
     ///

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::server::Route;
 use super::tasks::Tasks;
+use super::waiting::Waiting;
 use super::{Failure, Server};
 use crate::handle::{Acceptor, Call, Connection};
 use crate::{Error, Result};
@@ -37,10 +38,10 @@ impl<State: Send + Sync + 'static> Server<State> {
     pub async fn serve_connection(&self, connection: Connection) {
         // Streams may last, so they are counted apart, and never keep a plain call waiting.
         let (mut calls, mut streams) = (Tasks::default(), Tasks::default());
+        let mut waiting = Waiting::default();
         loop {
-            streams.during(calls.until_fewer_than(self.max_calls)).await;
-            let next = streams.during(calls.during(connection.next_call()));
-            let Ok(Some(call)) = next.await else { break };
+            let next = waiting.next_to_start(&connection, &mut calls, self.max_calls);
+            let Some(call) = streams.during(next).await else { break };
             match self.route_for(&call) {
                 Ok(route) => {
                     let tasks = if route.is_streamed { &mut streams } else { &mut calls };
@@ -49,6 +50,7 @@ impl<State: Send + Sync + 'static> Server<State> {
                 Err(failure) => call.fail(failure.code, &failure.message),
             }
         }
+        drop(waiting);
         streams.during(calls.finish()).await;
         streams.finish().await;
     }

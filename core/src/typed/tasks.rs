@@ -21,6 +21,10 @@ impl Tasks {
         self.0.push(work);
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     /// Keeps them running until `future` has ended.
     pub(super) async fn during<T>(&mut self, future: impl Future<Output = T>) -> T {
         let mut future = pin!(future);

@@ -1,7 +1,9 @@
 //! A server on a handle, with no Tokio.
 
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 
+use futures_util::future::{join_all, select};
 use sidelane::handle::{Connection, Handle};
 use sidelane::testing::{Node, Simulation, Task};
 use sidelane::typed::{Context, Failure, Method, Server};
@@ -121,6 +123,29 @@ fn a_handler_stops_when_its_caller_is_killed_or_frozen_past_the_deadline() {
     assert_eq!(shop.running(), 1);
     scene.sim.advance(5 * SECOND);
     assert_eq!(shop.running(), 0);
+}
+
+#[test]
+fn handlers_stop_behind_any_number_of_waiting_calls() {
+    for is_killed in [false, true] {
+        let (shop, mut scene) = Shop::open(8);
+        let (node, connection) = scene.connect();
+        let tasks = scene.sim.spawner(node);
+        tasks.clone().spawn(async move {
+            let requests = Vec::from_iter(0..400);
+            let calls = requests.iter().map(|n| connection.call_typed(WORK, n, HOUR));
+            select(pin!(join_all(calls)), pin!(tasks.sleep(2 * SECOND))).await;
+            // The connection stays open.
+            tasks.sleep(HOUR).await;
+        });
+        scene.sim.advance(SECOND);
+        assert_eq!(shop.running(), 8);
+        if is_killed {
+            scene.sim.kill(node);
+        }
+        scene.sim.advance(2 * SECOND);
+        assert_eq!(shop.running(), 0);
+    }
 }
 
 #[test]
