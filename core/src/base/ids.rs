@@ -23,6 +23,23 @@ impl ConnId {
         Self(serial << Self::INDEX_BITS | index as u64)
     }
 
+    /// A number that stands for it in this process, for code in another language to hold. It is never 0.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// Undoes [`to_bits`](Self::to_bits). Other bits give `None`, or an id that is treated as any other.
+    #[inline]
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        (1 << Self::INDEX_BITS..Self::RELAYED).contains(&bits).then_some(Self(bits))
+    }
+
+    #[inline]
+    pub(super) fn from_marked_bits(bits: u64) -> Option<Self> {
+        Self::from_bits(Self(bits).unmarked().0).and(Some(Self(bits)))
+    }
+
     /// Its slot in the endpoint.
     #[inline(always)]
     pub(crate) fn index(self) -> usize {

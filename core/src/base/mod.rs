@@ -1,6 +1,7 @@
 //! What every other module builds on: errors, addresses, ids, timers and a little of epoll.
 
 mod address;
+mod bits;
 mod call_error;
 mod epoll;
 mod error;

@@ -42,6 +42,18 @@ pub struct TimerId {
     serial: u64,
 }
 
+impl TimerId {
+    /// As [`ConnId::to_bits`](crate::ConnId::to_bits).
+    pub fn to_bits(self) -> [u64; 2] {
+        [self.slot as u64, self.serial]
+    }
+
+    /// As [`ConnId::from_bits`](crate::ConnId::from_bits).
+    pub fn from_bits([slot, serial]: [u64; 2]) -> Option<Self> {
+        (serial != 0).then_some(Self { slot: slot as usize, serial })
+    }
+}
+
 /// Allocates only while the number of timers reaches a new height.
 #[derive(Default)]
 pub(crate) struct Timers {

@@ -159,6 +159,17 @@ impl ConfigBuilder {
         self
     }
 
+    /// As [`set`](Self::set), but it reports a mistake at once. Only [`build`](Self::build) checks
+    /// ranges, and keys against each other.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`], for an unknown key or a value of the wrong kind.
+    pub fn try_set(self, key: &str, value: &str) -> Result<Self> {
+        let mut builder = self.set(key, value);
+        builder.error.take().map_or(Ok(builder), Err)
+    }
+
     /// Adds a worker with a name and settings of its own.
     #[must_use]
     pub fn worker(mut self, worker: NamedWorker) -> Self {
