@@ -1,0 +1,82 @@
+//! Sending messages.
+
+use std::ffi::c_int;
+
+use crate::arguments::Data;
+use crate::buffer::{Offered, hand_over};
+use crate::endpoint::{Core, Endpoint, on_endpoint};
+use crate::ids::conn_id;
+
+const MAX_HEADER: usize = 64;
+const _: () = assert!(MAX_HEADER == Core::MAX_HEADER);
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sidelane_send(
+    endpoint: Option<&Endpoint>,
+    conn: u64,
+    data: Data,
+    size: usize,
+) -> c_int {
+    on_endpoint(endpoint, |_, core| {
+        // SAFETY: it comes with its size.
+        Ok(core.send(conn_id(conn)?, unsafe { data.get(size, "data") }?)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sidelane_send_with_header(
+    endpoint: Option<&Endpoint>,
+    conn: u64,
+    header: Data,
+    header_size: usize,
+    data: Data,
+    size: usize,
+) -> c_int {
+    on_endpoint(endpoint, |_, core| {
+        // SAFETY: each comes with its size.
+        let (header, body) =
+            unsafe { (header.get(header_size, "header")?, data.get(size, "data")?) };
+        Ok(core.send_with_header(conn_id(conn)?, header, body)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn sidelane_send_buffer(
+    endpoint: Option<&Endpoint>,
+    conn: u64,
+    buffer: Offered,
+) -> c_int {
+    on_endpoint(endpoint, |_, core| {
+        let conn = conn_id(conn)?;
+        hand_over!(buffer, |body| core.send_buf(conn, body))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sidelane_send_buffer_with_header(
+    endpoint: Option<&Endpoint>,
+    conn: u64,
+    header: Data,
+    header_size: usize,
+    buffer: Offered,
+) -> c_int {
+    on_endpoint(endpoint, |_, core| {
+        // SAFETY: it comes with its size.
+        let (conn, header) = (conn_id(conn)?, unsafe { header.get(header_size, "header") }?);
+        // It may lie in the buffer, which the send frees. One that is too long is refused unread.
+        let mut copy = [0; MAX_HEADER];
+        let header = copy.get_mut(..header.len()).map_or(header, |copy| {
+            copy.copy_from_slice(header);
+            copy
+        });
+        hand_over!(buffer, |body| core.send_buf_with_header(conn, header, body))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn sidelane_flush(endpoint: Option<&Endpoint>) -> c_int {
+    on_endpoint(endpoint, |_, core| {
+        core.flush();
+        Ok(())
+    })
+}
