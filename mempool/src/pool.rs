@@ -139,6 +139,13 @@ impl Pool {
         self.recycled.pop().inspect(|buf| self.shared.usage.note_taken(buf.granules()))
     }
 
+    /// The bytes of the [recycled](Self::recycle) buffer that would be handed out next.
+    #[doc(hidden)]
+    #[inline]
+    pub fn next_reused(&self) -> Option<&[u8]> {
+        self.recycled.last().map(|buf| &buf[..])
+    }
+
     /// Drops a buffer. If the next allocation is as long, it gets the same memory with no search
     /// and no atomic operation.
     #[inline]

@@ -8,6 +8,7 @@ mod error;
 mod fallback;
 mod ids;
 mod peer;
+pub(crate) mod prefetch;
 mod rights;
 mod tally;
 pub(crate) mod timers;

@@ -102,7 +102,7 @@ settings! {
     /// The longest message that this side takes.
     "connection.max_message" max_message(usize): usize as Size = MAX_MESSAGE, 64 * KIB..=MAX_MESSAGE;
     /// The bytes in each direction's ring over shared memory and TCP. A power of two. By default
-    /// an endpoint's first 8 connections get 2 MiB, and the rest 64 KiB.
+    /// 8 of an endpoint's connections get 2 MiB, and the rest 64 KiB. Over shared memory, the 8 are those that stream.
     "connection.ring" ring(usize): Option<usize> as Size = None, 4 * KIB..=1024 * MIB;
     /// The packets that can be on their way in each direction over RDMA. At its default of 8, a
     /// busy connection gets more and longer ones, and one of very many gets fewer.
@@ -204,8 +204,12 @@ impl Settings {
 
     /// A stream is twice as fast in a ring that outgrows a core's cache, since its writer then need
     /// not take each line from the reader. A thousand such rings would be gigabytes.
+    pub(crate) const LARGE_RING: usize = 2 * MIB;
+    pub(crate) const LARGE_RINGS: usize = 8;
+
+    /// For a connection whose ring keeps its size.
     pub(crate) fn ring_for(&self, slot: usize) -> usize {
-        let usual = if slot < 8 { 2 * MIB } else { 64 * KIB };
+        let usual = if slot < Self::LARGE_RINGS { Self::LARGE_RING } else { 64 * KIB };
         self.ring.unwrap_or(usual.max(4 * self.small_message))
     }
 

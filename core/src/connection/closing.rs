@@ -36,6 +36,7 @@ impl Connections {
         if !conn.is_live() {
             return;
         }
+        conn.link.iter_mut().for_each(|link| link.leave_log());
         if reason == CloseReason::Local && !conn.details.peer_is_draining {
             conn.details.redial = None;
         }
@@ -69,6 +70,7 @@ impl Connections {
         if self.slots[index].is_connecting() {
             self.cancel_set_up(index);
         }
+        self.link(index).into_iter().for_each(|link| link.leave_log());
         self.change(index, |state| state.phase.cut(reason));
         self.nudge(index);
     }
@@ -126,11 +128,12 @@ impl Connections {
     pub(super) fn linger(&mut self, index: usize) {
         let conn = &mut self.slots[index];
         conn.marks.is_attentive = conn.link.as_mut().is_some_and(|link| link.must_linger());
+        conn.marks.awaits_only_link = false;
         if conn.marks.is_attentive {
             return;
         }
         conn.marks.is_due = false;
-        self.schedule.vacate(index);
+        self.schedule.vacate(index, &mut conn.marks);
         if let Some(link) = conn.link.take() {
             link.loans().for_each(|buf| self.account.discharge(&conn.holdings, Holding::Lent, buf));
             let (serial, remains) = (conn.id.serial(), (link, conn.details.grants.take_windows()));

@@ -12,6 +12,7 @@ mod event;
 mod forward;
 mod grants;
 mod intake;
+mod logs;
 mod message;
 mod opening;
 mod phase;

@@ -129,6 +129,8 @@ impl Connection {
 impl Connections {
     pub(super) fn push(&mut self, index: usize, entry: Queued) {
         let (is_answer, is_pooled) = (entry.is_answer, matches!(entry.content, Content::Pooled(_)));
+        // A topic's later messages must not pass it.
+        self.link(index).into_iter().for_each(|link| link.leave_log());
         let notices = self.change(index, |state| {
             state.queue.push_back(entry);
             state.queue.len() - state.queue.answers

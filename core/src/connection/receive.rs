@@ -1,9 +1,9 @@
 //! The receive loop: turning a connection's frames into events, on any transport.
 //!
 //! Invariant: a handler gets the endpoint and, beside it, slices of a link's memory. That memory
-//! moves on only in `frames`, `end_batch`, `tend`, `tick` and a poller's `poll`, which nothing but a
-//! poll calls; a poll cannot be entered twice; and an endpoint that is dropped during its own poll
-//! leaks its links.
+//! moves on only in `frames`, `end_batch`, `tend`, `tick`, `take_move`, `must_linger` and a poller's `poll`,
+//! which nothing but a poll calls; a poll cannot be entered twice; and an endpoint that is dropped during
+//! its own poll leaks its links.
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
@@ -15,7 +15,7 @@ use super::slot::Count;
 use super::{Connections, Event, Message};
 use crate::base::unlikely;
 use crate::memory::{Claim, Holding, Tab};
-use crate::transport::{Borrowed, Frames, Link, Links, dispatch};
+use crate::transport::{Borrowed, Frames, Link, Links, WatchedWord, dispatch};
 use crate::wire::Violation;
 use crate::wire::frame::{self, Grant, Incoming, Loan, MESSAGE, TAGGED};
 use crate::wire::tag::Tag;
@@ -165,7 +165,12 @@ fn serve<L: Link, H: Host>(host: &mut H, index: usize, handler: &mut impl Handle
             Batch { count: 1, ..batch }
         }
         Ok(Some(frames)) => batch.after(deliver_other::<L, H>(host, index, frames, handler)),
-        Ok(None) if conn.marks.is_attentive => batch.stopped(),
+        Ok(None)
+            if conn.marks.is_attentive
+                && (conn.marks.has_chores() || link.has_unreported_work()) =>
+        {
+            batch.stopped()
+        }
         Ok(None) => {
             link.found_nothing();
             let served = link.take_served();
@@ -192,9 +197,9 @@ fn serve<L: Link, H: Host>(host: &mut H, index: usize, handler: &mut impl Handle
         }
         link.flush();
         if batch.flow == Flow::Streaming
-            && let Some(spins) = link.ran_dry()
+            && let Some(cycles) = link.ran_dry()
         {
-            connections.schedule.resting = Some((index, spins));
+            connections.schedule.resting = Some((index, cycles));
         }
         conn.meter(&mut connections.timing);
         return batch.count;
@@ -516,7 +521,15 @@ impl Connections {
                 self.change(index, |state| state.phase.on_close_received());
                 None
             }
-            _ => return Err("a frame is of no known kind"),
+            frame::MOVE | frame::JOIN | frame::LEAVE => {
+                // It may hold the ring that is left, which the control thread is to unmap.
+                self.schedule.words[index] = WatchedWord::default();
+                let link = found.link.as_mut().and_then(L::of).expect("the frame came by it");
+                link.consume(past_it);
+                link.take_move(Incoming { kind, header, body })?;
+                return Ok((Other::Delivered, None));
+            }
+            _ => return Err(frame::UNKNOWN_KIND),
         };
         self.get::<L>(index).into_iter().for_each(|link| link.consume(past_it));
         Ok((Other::Delivered, event))

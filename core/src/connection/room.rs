@@ -114,7 +114,7 @@ impl Connection {
     pub(super) fn want(&mut self, wanted: Wants) {
         self.meters.refusals.add(1);
         self.wants |= wanted;
-        self.marks.is_attentive = true;
+        self.marks.attend();
     }
 
     /// Whether one more large message may be lent, as far as the allowance goes.

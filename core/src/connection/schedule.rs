@@ -1,17 +1,28 @@
-//! Which connections a poll looks at: the hot ones every turn, and the cold ones a few at a time.
+//! Which connections a poll looks at: the hot ones every turn, and a cold one when its peer knocks or its
+//! poller reports it. Those of which nothing would tell are swept, a few at a time.
 //!
 //! A connection also stays armed, and cold, from one sleep until it has something to do. So a sleep
 //! costs time for the connections that were used since the last one, not for all of them.
 
+use std::mem::{replace, take};
+
+use sidelane_polling::cycles;
+
 use super::Connections;
 use crate::memory::Tab;
-use crate::transport::{Link, Links, WatchedWord};
+use crate::transport::{Knock, Link, Links, WatchedWord};
 
 /// This many connections stay hot however quiet they are. Each costs every turn a few nanoseconds,
-/// and spares its next message the wait for the sweep.
+/// and spares its next message the knock.
 const ALWAYS_HOT: usize = 4;
-/// A further connection goes cold after one to two such spells with nothing to do.
-const TURNS_PER_SPELL: u32 = 2048;
+/// A further connection goes cold after two to three such spells with nothing to do. Its peer is asked to
+/// knock one spell before, which is ample for a frame that was on its way to show.
+const TURNS_PER_SPELL: u32 = 1024;
+/// With none to sweep, one cold connection is still looked at in so many turns, since any peer can spoil
+/// another's knock.
+const TURNS_PER_CHECK: u32 = 64;
+/// So that peers which never stop knocking cannot hold a turn up.
+const KNOCKS_IN_A_TURN: usize = 64;
 /// So many turns in a row with nothing to do are a lull.
 const LULL: u32 = 64;
 /// Cold connections looked at in a turn of a lull. More would find a cold one's message sooner, and
@@ -33,12 +44,38 @@ pub(super) struct Marks {
     pub(super) is_active: bool,
     /// Its peer would wake the endpoint.
     is_armed: bool,
+    is_asked_to_knock: bool,
+    /// It is cold, and only the sweep would find its work.
+    is_swept: bool,
     /// It is tended whenever it is served.
     pub(super) is_attentive: bool,
     /// It must be served before the endpoint may sleep.
     pub(super) is_due: bool,
     /// Its next frame cannot be delivered until it is nudged, or its blocker has passed.
     pub(super) is_blocked: bool,
+    /// It is attentive only for its link's sake, and an empty turn can ask that whether it has work.
+    pub(super) awaits_only_link: bool,
+}
+
+impl Marks {
+    /// Has it tended in its next turn.
+    #[inline(always)]
+    pub(super) fn attend(&mut self) {
+        (self.is_attentive, self.awaits_only_link) = (true, false);
+    }
+
+    /// The same if its link has begun to wait, unless that `shows` when it has something to do.
+    #[inline(always)]
+    pub(super) fn attend_link(&mut self, shows: bool) {
+        self.awaits_only_link = shows && (self.awaits_only_link || !self.is_attentive);
+        self.is_attentive = true;
+    }
+
+    /// Whether an attentive connection is to be tended whatever its link says.
+    #[inline(always)]
+    pub(super) fn has_chores(&self) -> bool {
+        !self.awaits_only_link || self.is_due
+    }
 }
 
 #[derive(Default)]
@@ -54,13 +91,20 @@ pub(super) struct Schedule {
     /// Likewise for ticks: the slots that they pass over.
     pub(super) dormant: Vec<bool>,
     cursor: usize,
+    /// The connections that are swept, and the slots that are yet to be looked at since knocks were missed.
+    swept: usize,
+    unswept: usize,
+    /// The word that peers knock on, as it was last heard.
+    knocks: u64,
+    /// Some hot connection has been asked to knock.
+    has_asked: bool,
     /// Looks that were taken beyond those of their turn.
     debt: usize,
     turns: u32,
     quiet_turns: u32,
     /// The last turn in which connections ended, and the events that came of that.
     finishing: (u32, usize),
-    /// A connection whose stream this turn has caught up with, and the spins to rest for.
+    /// A connection whose stream this turn has caught up with, and the cycles to rest for.
     pub(super) resting: Option<(usize, u32)>,
 }
 
@@ -90,7 +134,8 @@ impl Schedule {
         self.finishing = (self.turns, earlier + events);
     }
 
-    pub(super) fn vacate(&mut self, index: usize) {
+    pub(super) fn vacate(&mut self, index: usize, marks: &mut Marks) {
+        self.swept -= usize::from(take(&mut marks.is_swept));
         self.vacated.push(index);
         self.dormant[index] = false;
         // This lets go of the link's memory, so that the control thread is the one to unmap it.
@@ -104,6 +149,7 @@ impl Schedule {
         let end = self.words.len().min(start + most);
         let found = self.words[start..end].iter().position(WatchedWord::has_changed);
         self.cursor = found.map_or(end, |at| start + at + 1);
+        self.unswept = self.unswept.saturating_sub(self.cursor - start);
         found.map(|at| start + at)
     }
 }
@@ -124,14 +170,18 @@ impl Connections {
             self.schedule.hot.push(index);
             self.schedule.words[index].fix(false);
             self.schedule.dormant[index] = false;
+            self.schedule.swept -= usize::from(take(&mut self.slots[index].marks.is_swept));
             self.disarm(index);
         }
     }
 
     pub(super) fn disarm(&mut self, index: usize) {
         let conn = &mut self.slots[index];
-        if std::mem::take(&mut conn.marks.is_armed) {
+        let was_armed = take(&mut conn.marks.is_armed);
+        if take(&mut conn.marks.is_asked_to_knock) || was_armed {
             conn.link.iter_mut().for_each(|link| link.disarm());
+        }
+        if was_armed {
             self.schedule.unarmed.push(index);
         }
     }
@@ -172,19 +222,57 @@ impl Connections {
         }
         self.schedule.turns = self.schedule.turns.wrapping_add(1);
         if self.schedule.turns.is_multiple_of(TURNS_PER_SPELL)
-            && self.schedule.hot.len() > ALWAYS_HOT
+            && (self.schedule.hot.len() > ALWAYS_HOT || self.schedule.has_asked)
         {
-            self.cool(|marks| std::mem::take(&mut marks.is_active) || marks.is_due, false);
+            self.schedule.has_asked = false;
+            self.cool(Self::stays_hot, false);
         }
-        let Schedule { hot, free, quiet_turns, .. } = &mut self.schedule;
+        let Schedule { hot, free, quiet_turns, knocks, .. } = &mut self.schedule;
         *quiet_turns = if work > 0 { 0 } else { LULL.min(*quiet_turns + 1) };
-        match *quiet_turns {
-            _ if self.slots.len() <= free.len() + hot.len() => {}
+        if self.slots.len() <= free.len() + hot.len() {
+            return;
+        }
+        if self.endpoint.local.knocks.has_any_since(*knocks) {
+            self.answer_knocks();
+        }
+        let Schedule { ref hot, quiet_turns, turns, swept, unswept, .. } = self.schedule;
+        match quiet_turns {
+            _ if swept + unswept == 0 && turns.is_multiple_of(TURNS_PER_CHECK) => self.sweep(1),
+            _ if swept + unswept == 0 => {}
             0 => self.sweep(LOOKS_AFTER_WORK + work),
             // A program that seldom polls must not wait for a lull.
             quiet_turns if quiet_turns == LULL || hot.is_empty() => self.sweep(LOOKS_IN_LULL),
             _ => {}
         }
+    }
+
+    #[inline(never)]
+    fn answer_knocks(&mut self) {
+        for _ in 0..KNOCKS_IN_A_TURN {
+            match self.endpoint.local.knocks.next(&mut self.schedule.knocks) {
+                Some(Knock::Slot(index)) if index < self.slots.len() => {
+                    // One that is still hot must ask anew before it goes cold.
+                    self.slots[index].marks.is_active = true;
+                    self.heat(index);
+                }
+                Some(_) => self.schedule.unswept = self.slots.len(),
+                None => return,
+            }
+        }
+    }
+
+    /// At the end of a spell.
+    fn stays_hot(&mut self, index: usize) -> bool {
+        let conn = &mut self.slots[index];
+        if take(&mut conn.marks.is_active) || conn.marks.is_due {
+            self.disarm(index);
+        } else if replace(&mut conn.marks.is_asked_to_knock, true) {
+            return false;
+        } else {
+            conn.link.iter_mut().for_each(|link| link.ask_to_knock());
+            self.schedule.has_asked = true;
+        }
+        true
     }
 
     #[cold]
@@ -212,18 +300,20 @@ impl Connections {
     }
 
     /// Takes connections off the hot list. With `is_midway`, they may have work that no word shows.
-    fn cool(&mut self, stays_hot: fn(&mut Marks) -> bool, is_midway: bool) {
+    fn cool(&mut self, stays_hot: fn(&mut Self, usize) -> bool, is_midway: bool) {
         self.flush();
-        let mut hot = std::mem::take(&mut self.schedule.hot);
+        let mut hot = take(&mut self.schedule.hot);
         hot.retain(|&index| {
-            if stays_hot(&mut self.slots[index].marks) {
+            if stays_hot(self, index) {
                 return true;
             }
             self.change(index, |state| state.is_hot = false);
-            let (conn, word) = (&self.slots[index], &mut self.schedule.words[index]);
+            let (conn, word) = (&mut self.slots[index], &mut self.schedule.words[index]);
             let needs_closer_look = is_midway || conn.marks.is_attentive || conn.marks.is_due;
             word.fix(needs_closer_look);
-            conn.link.iter().filter(|_| !needs_closer_look).for_each(|link| link.watch(word));
+            conn.marks.is_swept =
+                needs_closer_look || conn.link.as_ref().is_some_and(|link| link.watch(word));
+            self.schedule.swept += usize::from(conn.marks.is_swept);
             false
         });
         self.schedule.hot = hot;
@@ -233,20 +323,16 @@ impl Connections {
     /// comes up. `poll` says whether a poller has found something.
     #[inline(always)]
     pub(crate) fn rest(&mut self, poll: impl FnMut(&mut Self) -> bool) {
-        if let Some((streaming, spins)) = self.schedule.resting {
-            self.rest_for(streaming, spins as usize, poll);
+        if let Some((streaming, length)) = self.schedule.resting {
+            self.rest_for(streaming, length.into(), poll);
         }
     }
 
     #[inline(never)]
-    fn rest_for(
-        &mut self,
-        streaming: usize,
-        spins: usize,
-        mut poll: impl FnMut(&mut Self) -> bool,
-    ) {
+    fn rest_for(&mut self, streaming: usize, length: u64, mut poll: impl FnMut(&mut Self) -> bool) {
         self.schedule.resting = None;
-        for _ in 0..spins / (1 + self.schedule.hot.len() / 4) {
+        let start = cycles();
+        while cycles().wrapping_sub(start) < length {
             let has_other_work = (0..self.schedule.hot.len()).any(|at| {
                 let index = self.schedule.hot[at];
                 index != streaming && self.has_work(index)
@@ -271,7 +357,7 @@ impl Connections {
         if !self.events.is_empty() || !self.endpoint.queues.doorbell.prepare_sleep() {
             return false;
         }
-        self.cool(|_| false, is_polling);
+        self.cool(|_, _| false, is_polling);
         self.schedule.unarmed.drain(..).for_each(|index| self.slots[index].marks.is_armed = true);
         self.timing.fall_asleep();
         true

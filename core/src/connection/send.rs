@@ -256,7 +256,7 @@ impl Connections {
             }
             let buf = body.into_buffer(account);
             let buf = buf.map_err(|body| (Obstacle::Account(claim, Shortage::Pool), body))?;
-            account.charge(holdings, Holding::Queued, &buf);
+            account.charge(holdings, Holding::Queued, buf.extent());
             Content::Pooled(buf)
         };
         self.push(index, Queued::new(header, content, is_answer));
@@ -317,7 +317,11 @@ impl Connection {
     }
 
     #[inline(always)]
-    fn admit_loan(&mut self, account: &mut Account, claim: Claim) -> Result<(), Obstacle> {
+    pub(super) fn admit_loan(
+        &mut self,
+        account: &mut Account,
+        claim: Claim,
+    ) -> Result<(), Obstacle> {
         self.judge_loan(account, claim).or_else(|_| {
             unlikely();
             let tab = &mut Tab { account, holdings: &self.holdings, is_peer_lost: false };
@@ -347,10 +351,17 @@ impl Connection {
         let (len, link) = (buf.len(), self.link.as_mut().expect("it has room"));
         match account.pool.offset_of(&buf) {
             Some(offset) if len > self.terms.small_message => {
-                account.charge(&self.holdings, Holding::Lent, &buf);
-                let (kind, header) = (frame::LOAN | header.flag(), header.bytes());
-                dispatch!(link, link: L => link.lend(kind, header.as_ref(), buf, offset));
-                self.marks.is_attentive = true;
+                let (kind, header, extent) =
+                    (frame::LOAN | header.flag(), header.bytes(), buf.extent());
+                dispatch!(link, link: L => {
+                    link.lend(kind, header.as_ref(), buf, offset);
+                    let shows = link.shows_what_it_awaits();
+                    self.marks.attend_link(shows);
+                    if shows {
+                        link.show_levels(&self.meters);
+                    }
+                });
+                account.charge(&self.holdings, Holding::Lent, extent);
             }
             _ => assert!(link.put(frame::MESSAGE | header.flag(), header.bytes().as_ref(), &buf)),
         }

@@ -3,7 +3,7 @@
 use super::phase::Phase;
 use super::{Connection, Connections, Event, Handler, Host};
 use crate::CloseReason;
-use crate::memory::Tab;
+use crate::memory::{Account, Tab};
 use crate::transport::{Link, dispatch};
 
 /// Only a poll calls it. Returns how many events came of it.
@@ -13,7 +13,10 @@ pub(super) fn tend<L: Link, H: Host>(
     index: usize,
     handler: &mut impl Handler<H>,
 ) -> usize {
-    do_chores::<L, H>(host, index);
+    let Connections { slots, account, .. } = host.connections();
+    if !slots[index].tend_loans::<L>(account) {
+        do_chores::<L, H>(host, index);
+    }
     let count = host.emit_queued(handler);
     let Connections { slots, timing, .. } = host.connections();
     let conn = &mut slots[index];
@@ -23,11 +26,34 @@ pub(super) fn tend<L: Link, H: Host>(
     count
 }
 
-#[inline(always)]
+impl Connection {
+    /// Takes back the loans of a connection that waits for nothing else. Says whether that was all it needed.
+    #[inline(always)]
+    pub(super) fn tend_loans<L: Link>(&mut self, account: &mut Account) -> bool {
+        let Some(link) = self.link.as_mut().and_then(L::of).filter(|_| !self.marks.has_chores())
+        else {
+            return false;
+        };
+        if link.has_unreported_work() {
+            link.reclaim(&mut Tab { account, holdings: &self.holdings, is_peer_lost: false });
+            if !link.shows_what_it_awaits() {
+                return false;
+            }
+            link.show_levels(&self.meters);
+            self.marks.is_attentive = link.is_waiting();
+            self.marks.awaits_only_link = self.marks.is_attentive;
+        }
+        true
+    }
+}
+
+#[inline(never)]
 fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
     let connections = host.connections();
     let conn = &mut connections.slots[index];
-    (conn.marks.is_due, conn.marks.is_attentive) = (false, false);
+    // It counts as having chores until the end shows otherwise, whatever is lent meanwhile.
+    conn.marks.attend();
+    conn.marks.is_due = false;
     let is_peer_lost = conn.is_lost();
     let Some(link) = conn.link.as_mut().and_then(L::of) else { return };
     let outcome = link.tend(&mut Tab {
@@ -62,16 +88,17 @@ fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
     let connections = host.connections();
     let conn = &mut connections.slots[index];
     conn.show_levels();
-    let is_waiting = conn.link.as_mut().and_then(L::of).is_some_and(|link| {
-        link.show_levels(&conn.meters);
-        link.is_waiting()
-    });
-    conn.marks.is_attentive = is_waiting
-        || conn.marks.is_due
-        || !conn.wants.is_empty()
-        || !conn.is_usable()
-        || conn.has_backlog()
-        || conn.owes_layer();
+    let is_held_up = !conn.wants.is_empty() || conn.has_backlog() || conn.owes_layer();
+    let is_pressing = is_held_up || conn.marks.is_due || !conn.is_usable();
+    conn.marks.is_attentive = is_pressing;
+    let Some(link) = conn.link.as_mut().and_then(L::of) else { return };
+    link.show_levels(&conn.meters);
+    if !is_pressing && link.is_waiting() {
+        (conn.marks.is_attentive, conn.marks.awaits_only_link) =
+            (true, link.shows_what_it_awaits());
+    } else if is_held_up && link.needs_ticks() {
+        connections.endpoint.start_ticks();
+    }
 }
 
 impl Connection {

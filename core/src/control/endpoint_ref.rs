@@ -12,7 +12,7 @@ use crate::base::{Tally, new_epoll, next_serial};
 use crate::config::Settings;
 use crate::memory::Account;
 use crate::stats::Board;
-use crate::transport::{Courier, Errand, Local, Privacy, Update};
+use crate::transport::{Courier, Errand, Knocks, LargeRings, Local, Privacy, Update};
 use crate::{ConnId, Idle, Result};
 
 /// The queues between an endpoint and the control thread.
@@ -69,6 +69,8 @@ impl EndpointRef {
             id,
             pool: pool.memory(),
             privacy: Privacy::default().into(),
+            knocks: Knocks::new()?,
+            large_rings: LargeRings::default(),
             numa_node: pool.backing().numa_node,
             epoll,
             may_sleep: (settings.idle != Idle::Spin).into(),

@@ -97,6 +97,10 @@ impl Endpoint {
             each_poller!(self.pollers, poller => has_found |= poller.poll_while_resting(connections));
             has_found
         });
+        if work == 0 {
+            let account = &mut self.connections.account;
+            account.warming.use_idle_turn(&account.pool);
+        }
         if self
             .connections
             .timing
@@ -144,6 +148,7 @@ impl Endpoint {
         let now = self.shared().local.now_ms.load(Ordering::Relaxed);
         if now != self.last_tick {
             self.advance_revocations(now);
+            self.topics.tick(&mut self.connections);
             let is_needed = self.connections.tick(now, std::mem::replace(&mut self.last_tick, now))
                 | self.calls.tick(&mut self.connections);
             if !is_needed && self.revocations.is_empty() {
@@ -251,6 +256,11 @@ impl Endpoint {
             kind::START..=kind::END => {
                 connections.slots[index].details.publications += 1;
                 self.topics.on_feed(connections, index, tag, message)
+            }
+            kind::SHARE if is_version_2 => {
+                connections.slots[index].details.publications += 1;
+                self.topics.on_share(index, tag);
+                Ok(None)
             }
             kind::LAST_CALL if is_version_2 => {
                 connections.slots[index].details.last_served = Some(tag.serial);

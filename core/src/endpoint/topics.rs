@@ -30,6 +30,9 @@ impl Endpoint {
     /// [`Error::Closed`] for a closed topic. Nobody was sent anything then.
     #[inline]
     pub fn publish(&mut self, topic: TopicId, body: &[u8]) -> Result<u64> {
+        if let Some(sequence) = self.topics.publish_to_group(&mut self.connections, topic, body) {
+            return Ok(sequence);
+        }
         self.topics.admit(&mut self.connections, topic, body.len(), Source::Application)?;
         let mut copy = self.alloc(body.len())?;
         copy.copy_from_slice(body);

@@ -12,6 +12,7 @@ use sidelane_mempool::{Extent, Pool, RegionOptions};
 use sidelane_polling::Doorbell;
 
 use super::admission::{ALLOWANCE_DIVISOR, Limits};
+use super::warming::Warming;
 use super::{Claim, Holding, Holdings, LEAST_CHARGE, Receipt, Residence, Shortage, Source, Totals};
 use crate::config::Settings;
 use crate::{Buf, Error, Payload, Policy, Result, SharedBuf};
@@ -31,6 +32,7 @@ pub(crate) struct Account {
     pub(crate) pool: Pool,
     pub(crate) totals: Arc<Totals>,
     pub(crate) limits: Limits,
+    pub(crate) warming: Warming,
     /// By block: the sum of the charges for it, of which no more than its size counts in the total.
     block_charges: Vec<usize>,
 }
@@ -68,6 +70,7 @@ impl Account {
             // A closed connection's successor may need a slot beside it.
             totals: Totals::new(doorbell.clone(), 2 * settings.connections),
             limits: Limits::new(settings, pool.size()),
+            warming: Warming::default(),
             block_charges: vec![0; pool.block_count()],
             pool,
         })
@@ -139,8 +142,7 @@ impl Account {
 
     /// Charges a connection for a buffer that is on its way to the peer.
     #[inline]
-    pub(crate) fn charge(&mut self, holdings: &Holdings, holding: Holding, buf: &SharedBuf) {
-        let extent = buf.extent();
+    pub(crate) fn charge(&mut self, holdings: &Holdings, holding: Holding, extent: Extent) {
         let charge = extent.bytes.max(LEAST_CHARGE);
         holdings.raise(holding, charge);
         self.set_block_charge(extent, self.block_charges[extent.block] + charge);
@@ -201,6 +203,14 @@ impl Tab<'_> {
     pub(crate) fn take_back(&mut self, buf: SharedBuf) {
         self.account.discharge(self.holdings, Holding::Lent, &buf);
         self.account.pool.recycle(buf);
+    }
+
+    /// The same, from a peer whose core has read it in place.
+    #[inline(always)]
+    pub(crate) fn take_back_from_core(&mut self, buf: SharedBuf) {
+        let address = buf.as_ptr().addr();
+        self.take_back(buf);
+        self.account.warming.begin(&self.account.pool, address);
     }
 
     /// Room for a large message from the peer.

@@ -7,6 +7,7 @@ mod holdings;
 mod payload;
 mod remote;
 mod transfer;
+mod warming;
 mod window;
 
 pub(crate) use account::{Account, Charged, PoolId, Spare, Tab};

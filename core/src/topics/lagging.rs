@@ -82,7 +82,7 @@ impl Topics {
         connections.account.charge(
             &connections.slots[index].holdings,
             member.holding(),
-            backlog.body(sequence),
+            backlog.body(sequence).extent(),
         );
         if member.lag != Lag::Hold && member.age.is_none() {
             member.age = Some(self.feeds[index].sheddable.push_back(key));
@@ -137,6 +137,7 @@ impl Topics {
 
     /// The messages from the topic's next up to `end` will never come.
     pub(super) fn skip_to(&mut self, connections: &mut Connections, key: usize, end: u64) {
+        self.disband(connections, key);
         for place in (0..self.topics[key].members.len()).rev() {
             let member = self.topics[key].members[place];
             if self.members[member].is_early() && self.members[member].cursor <= end {

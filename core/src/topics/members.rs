@@ -135,6 +135,7 @@ impl Topics {
             is_skipping: false,
             probation: 0,
             missed: cursor - first,
+            other_traffic: 0,
         };
         let instance = topic.instance.to_le_bytes();
         let is_version_2 = connections.slots[index].terms.version > 1;
@@ -144,6 +145,7 @@ impl Topics {
             connections.post(index, member.tag(kind::GAP, cursor), &[]);
             member.credit -= member.gap_cost();
         }
+        member.other_traffic = connections.slots[index].messages_sent().wrapping_sub(cursor);
         let key = self.members.insert(member);
         self.feeds[index].members.insert(number, key);
         topic.members.push(key);
@@ -171,6 +173,10 @@ impl Topics {
 
     /// Ends a member, and tells both sides.
     pub(super) fn dismiss(&mut self, connections: &mut Connections, key: usize, reason: Ending) {
+        let Member { topic, place, .. } = self.members[key];
+        if place < self.topics[topic].grouped {
+            self.disband(connections, topic);
+        }
         self.release(connections, key, self.members[key].due_end());
         self.leave_line(connections, key);
         let member = self.members.remove(key);

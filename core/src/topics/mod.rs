@@ -12,6 +12,7 @@ mod members;
 mod opening;
 mod options;
 mod publishing;
+mod sharing;
 mod subscribing;
 mod waiting;
 mod workers;
@@ -25,6 +26,7 @@ use feeding::Line;
 use history::{Histories, History};
 pub use options::{Lag, SubscribeOptions, TopicOptions};
 pub use publishing::Subscriber;
+use sharing::Group;
 use slab::Slab;
 use waiting::Waitlist;
 pub(crate) use workers::Exchange;
@@ -65,6 +67,8 @@ pub(crate) struct Topics {
     waitlist: Waitlist,
     /// Our subscriptions with `Lag::Latest` that have had a message since the last poll began.
     served: Vec<SubscriptionId>,
+    /// Whether a topic has formed a group since the last tick.
+    has_groups: bool,
     /// Present on one of several workers.
     pub(crate) worker: Option<Worker>,
     replicas: Replicas,
@@ -97,6 +101,10 @@ struct Topic {
     members: Vec<usize>,
     /// How many of those may miss nothing.
     holders: usize,
+    /// How many of the first of them are in `group`, and the number at which the next one may form.
+    grouped: usize,
+    may_group_at: u64,
+    group: Option<Box<Group>>,
     /// It stays only until its members have had the rest.
     is_closed: bool,
     /// Present if it is this worker's part of a runtime's topic.
@@ -131,6 +139,8 @@ struct Member {
     /// After a skip it counts as slow, until it has had all its loans back at so many publishes in a row.
     probation: u8,
     missed: u64,
+    /// The messages of its connection less those of its topic, when a group was last due.
+    other_traffic: u64,
 }
 
 impl Member {
@@ -161,8 +171,11 @@ struct Feeds {
     sheddable: VecList<usize>,
     /// Where the peer's next subscription, which has this number, is to start.
     seek: Option<(u32, options::Position)>,
-    /// Ours, by our numbers.
+    /// The peer's that a log's messages are for, as we last told it.
+    shared_as_told: Option<u32>,
+    /// Ours, by our numbers, and the one that the messages in the peer's log are for.
     following: Slab<subscribing::Following>,
+    shared: Option<u32>,
 }
 
 fn check_name(name: &str) -> Result<()> {

@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use super::backlog::Backlog;
 use super::history::{self, History};
+use super::sharing::RUN;
 use super::{Topic, TopicOptions, Topics, check_name};
 use crate::base::next_serial;
 use crate::connection::Connections;
@@ -57,6 +58,9 @@ impl Topics {
             history: History::default(),
             members: Vec::new(),
             holders: 0,
+            grouped: 0,
+            may_group_at: RUN,
+            group: None,
             is_closed: false,
             replica: None,
             meters: Arc::default(),
@@ -90,6 +94,7 @@ impl Topics {
 
     /// Nothing more is published. Each member is ended when it has had the rest.
     pub(super) fn end(&mut self, connections: &mut Connections, key: usize) {
+        self.disband(connections, key);
         self.unlist(connections, key);
         self.forget_unneeded(connections, key);
         self.topics[key].is_closed = true;

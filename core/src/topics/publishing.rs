@@ -89,9 +89,10 @@ impl Topics {
         len: usize,
         source: Source,
     ) -> bool {
+        self.check_group(connections, key, len);
         let topic = &self.topics[key];
         let mut unchecked = topic.holders;
-        for &member_key in &topic.members {
+        for &member_key in topic.ungrouped() {
             if unchecked == 0 {
                 break;
             }
@@ -130,11 +131,14 @@ impl Topics {
         key: usize,
         body: SharedBuf,
     ) -> u64 {
+        if self.topics[key].members.len() > 1 || self.topics[key].grouped > 0 {
+            self.share(connections, key, &body);
+        }
         let topic = &mut self.topics[key];
         let sequence = topic.next;
         topic.next += 1;
         topic.meters.newest.set(sequence);
-        for &member_key in &topic.members {
+        for &member_key in topic.ungrouped() {
             let member = &mut self.members[member_key];
             let conn = &connections.slots[member.conn.index()];
             if member.line.is_none() {

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::options::Start;
-use super::{ENDINGS, Lag, MAX_SUBSCRIPTIONS, SubscribeOptions, Topics, check_name};
+use super::{ENDINGS, Feeds, Lag, MAX_SUBSCRIPTIONS, SubscribeOptions, Topics, check_name};
 use crate::base::next_serial;
 use crate::connection::Connections;
-use crate::wire::tag::{Tag, kind};
+use crate::wire::tag::{SHARED, Tag, kind};
 use crate::wire::{Violation, frame};
 use crate::{ConnId, Ending, Error, Event, Message, Result, SubscriptionId};
 
@@ -144,6 +144,10 @@ impl Topics {
         connections.events.extend(following.map(ended));
     }
 
+    pub(crate) fn on_share(&mut self, index: usize, tag: Tag) {
+        self.feeds(index).shared = Some(tag.number);
+    }
+
     /// Takes what a publisher sent.
     #[inline]
     pub(crate) fn on_feed<'a>(
@@ -154,8 +158,9 @@ impl Topics {
         message: Message<'a>,
     ) -> Result<Option<Event<'a>>, Violation> {
         const UNKNOWN: Violation = "there is no such subscription";
-        let all = &mut self.feeds.get_mut(index).ok_or(UNKNOWN)?.following;
-        let following = all.get_mut(tag.number as usize).ok_or(UNKNOWN)?;
+        let Feeds { following: all, shared, .. } = self.feeds.get_mut(index).ok_or(UNKNOWN)?;
+        let number = if tag.number == SHARED { shared.ok_or(UNKNOWN)? } else { tag.number };
+        let following = all.get_mut(number as usize).ok_or(UNKNOWN)?;
         let (subscription, state) = (following.id, following.state);
         let event = match (tag.kind, following.next) {
             (kind::PUBLISHED, Some(sequence)) if tag.serial == sequence => {
@@ -183,7 +188,7 @@ impl Topics {
             }
             (kind::END, _) => {
                 let reason = *ENDINGS.get(tag.serial as usize).ok_or("an ending is not known")?;
-                all.remove(tag.number as usize);
+                all.remove(number as usize);
                 Event::Unsubscribed { subscription, reason }
             }
             _ => return Err("a subscription's messages are out of order"),

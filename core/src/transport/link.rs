@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use sidelane_mempool::{Mapping, Pool};
 
-use super::{AnyLink, WatchedWord};
+use super::{AnyLink, Invitation, WatchedWord};
 use crate::memory::{Charged, PoolId, Shortage, Tab, Transfer};
 use crate::stats::{ConnMeters, QueueProbe};
-use crate::wire::frame::{Frame, Grant, Incoming, Loan};
+use crate::wire::frame::{self, Frame, Grant, Incoming, Loan};
 use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{Buf, CloseReason, Error, Result, Rights, SharedBuf, Window};
@@ -72,14 +72,31 @@ pub(crate) trait Link: Send {
     /// Sends a large message, which lies at `offset` in the pool. Needs [`can_lend`](Self::can_lend).
     fn lend(&mut self, kind: u8, header: &[u8], body: SharedBuf, offset: usize);
 
+    /// Whether the peer can read [a topic's log](super::Log) in place, and reads none yet.
+    fn can_read_log(&self) -> bool {
+        false
+    }
+
+    /// Has the peer read that until this link next carries a frame. Needs [`can_read_log`](Self::can_read_log)
+    /// and [`can_lend`](Self::can_lend). Gives the word that says whether the peer spins.
+    fn lend_log(&mut self, _invitation: Invitation) -> WatchedWord {
+        unreachable!("its peer can read no log")
+    }
+
+    /// Wakes the peer for a frame in the log, as a commit would.
+    fn announce_logged(&mut self) {}
+
+    /// Seals the log that the peer reads, if any.
+    fn leave_log(&mut self) {}
+
     // Receiving.
 
     fn has_frame(&self) -> bool;
 
     /// The frames at the head of what has arrived. Their bytes stay in place and unchanged until the
-    /// next call of this, [`end_batch`](Self::end_batch), [`tend`](Self::tend), [`tick`](Self::tick) or
-    /// [`Poller::poll`](super::Poller::poll), whatever else is called, and lie outside the link itself.
-    /// The receive loop's soundness rests on that.
+    /// next call of this, [`end_batch`](Self::end_batch), [`tend`](Self::tend), [`tick`](Self::tick),
+    /// [`take_move`](Self::take_move), [`must_linger`](Self::must_linger) or [`Poller::poll`](super::Poller::poll),
+    /// whatever else is called, and lie outside the link itself. The receive loop's soundness rests on that.
     fn frames(&mut self) -> Result<Option<Self::Frames<'_>>, Violation>
     where
         Self: Sized;
@@ -106,7 +123,7 @@ pub(crate) trait Link: Send {
         0
     }
 
-    /// A batch of small messages has emptied the link. Gives the spins for which to leave it alone.
+    /// A batch of small messages has emptied the link. Gives the cycles for which to leave it alone.
     fn ran_dry(&mut self) -> Option<u32> {
         None
     }
@@ -124,6 +141,11 @@ pub(crate) trait Link: Send {
 
     /// Gives that message back, unless it was kept.
     fn end_borrow(&mut self) {}
+
+    /// Acts on a frame that says where the next one is, and has been consumed.
+    fn take_move(&mut self, _frame: Incoming<'_>) -> Result<(), Violation> {
+        Err(frame::UNKNOWN_KIND)
+    }
 
     // One-sided work on the peer's windows.
 
@@ -185,6 +207,13 @@ pub(crate) trait Link: Send {
     /// [`has_unreported_work`](Self::has_unreported_work) asked.
     fn is_waiting(&self) -> bool;
 
+    /// Whether it [waits](Self::is_waiting) for nothing but loans, so that it needs no tending but a
+    /// [`reclaim`](Self::reclaim) when it [has work](Self::has_unreported_work).
+    #[inline]
+    fn shows_what_it_awaits(&self) -> bool {
+        false
+    }
+
     /// Whether it has something to do, besides frames, that no poller will report.
     fn has_unreported_work(&self) -> bool {
         false
@@ -209,11 +238,16 @@ pub(crate) trait Link: Send {
     /// message whose sender has stopped.
     fn give_way(&mut self, _now: u64, _polled: u64) {}
 
-    /// The link is no longer looked at every turn. Unless its poller reports each arrival, it
-    /// points `word` at memory that changes with the next frame.
-    fn watch(&self, _word: &mut WatchedWord) {}
+    /// The link will soon go cold, so its peer is to [knock](super::Knocks) for the next frame, if it can.
+    fn ask_to_knock(&mut self) {}
 
-    /// The link is looked at every turn again, so its peer need not wake the endpoint.
+    /// The link is no longer looked at every turn. Unless its poller reports each arrival, it points `word`
+    /// at memory that changes with the next frame. Says whether only a look at that would tell.
+    fn watch(&self, _word: &mut WatchedWord) -> bool {
+        false
+    }
+
+    /// The link is looked at every turn again, so its peer need not wake the endpoint, or knock.
     fn disarm(&mut self) {}
 
     // Closing.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use sidelane_mempool::{PoolMemory, RegionOptions};
 
-use super::{AnyLink, Link, Pollers, Privacy};
+use super::{AnyLink, Knocks, LargeRings, Link, Pollers, Privacy};
 use crate::config::Settings;
 use crate::{CloseReason, ConnId, Policy, Transport};
 
@@ -40,6 +40,8 @@ pub(crate) struct Local {
     pub(crate) settings: Arc<Settings>,
     pub(crate) pool: PoolMemory,
     pub(crate) privacy: Mutex<Privacy>,
+    pub(crate) knocks: Knocks,
+    pub(crate) large_rings: LargeRings,
     pub(crate) numa_node: Option<usize>,
     /// What the endpoint sleeps on. A transport adds its descriptors under its [tokens](Self::token).
     pub(crate) epoll: Arc<OwnedFd>,

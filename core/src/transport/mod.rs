@@ -33,7 +33,7 @@ pub(crate) use local::{Courier, Errand, Local, Update};
 pub(crate) use poller::{Links, Poller};
 pub(crate) use privacy::Privacy;
 pub(crate) use setup::{Acceptor, Channel, Offer, Opened, Port, Setup, Step, Target, Terms};
-pub(crate) use shm::WatchedWord;
+pub(crate) use shm::{Invitation, Knock, Knocks, LargeRings, Log, WatchedWord};
 
 use crate::base::Location;
 use crate::{Address, CloseReason, Error, Result, Transport};

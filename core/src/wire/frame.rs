@@ -23,6 +23,7 @@ pub(crate) const WORD: usize = 8;
 pub(crate) const MAX_HEADER: usize = 64;
 
 pub(crate) const WRONG_LENGTH: Violation = "a control frame has the wrong length";
+pub(crate) const UNKNOWN_KIND: Violation = "a frame is of no known kind";
 pub(crate) const TOO_LONG: Violation = "a frame is longer than agreed";
 
 pub(crate) const KIND_MASK: u8 = 7;
@@ -35,7 +36,13 @@ pub(crate) const DRAIN: u8 = 6;
 pub(crate) const CLOSE: u8 = 7;
 /// Added to the kind of a message or a loan whose header is a layer's tag, not the application's.
 pub(crate) const TAGGED: u8 = 8;
-/// Where that is in a frame's word.
+/// Since version 2, in a ring: the next frame is in its writer's other ring.
+pub(crate) const MOVE: u8 = NOTIFY | TAGGED;
+/// Likewise: the next frame is in a chunk of a topic's log, which this one lends.
+pub(crate) const JOIN: u8 = GRANT | TAGGED;
+/// In such a chunk: the next frame is in the ring again.
+pub(crate) const LEAVE: u8 = REVOKE | TAGGED;
+/// Where `TAGGED` is in a frame's word.
 pub(crate) const TAGGED_BIT: u64 = 1 << 63;
 
 /// A frame's word. The content after it is the header, padded to 8 bytes, and then the body.

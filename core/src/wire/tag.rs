@@ -33,9 +33,13 @@ pub(crate) mod kind {
     pub const LAST_CALL: u8 = 32;
     /// Since version 2.
     pub const SEEK: u8 = 24;
+    pub const SHARE: u8 = 25;
     /// In version 2, a receiver ignores the kinds from here on that it does not know.
     pub const FIRST_OPTIONAL: u8 = 128;
 }
+
+/// In place of a subscription's number: the one that the last `SHARE` named.
+pub(crate) const SHARED: u32 = u32::MAX;
 
 /// `docs/wire-formats.md` says what the fields hold for each kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

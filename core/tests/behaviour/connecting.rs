@@ -182,8 +182,8 @@ fn a_request_can_be_answered_later_on_another_thread_and_endpoint(net: &Net) {
         server.linger(Duration::from_millis(50));
         assert_eq!(
             resources(std::process::id()).1,
-            2,
-            "only the two pools are mapped before the accept"
+            4,
+            "only the two endpoints' pools and knocks are mapped before the accept"
         );
         std::thread::spawn(move || (other.accept(request), other.echo()))
             .join()

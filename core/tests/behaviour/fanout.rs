@@ -8,7 +8,7 @@ tests! {
     ALL: frozen_subscribers_neither_slow_the_others_nor_drain_the_pool,
         a_close_comes_after_the_backlog;
     REMOTE: local_and_remote_subscribers_share_a_topic;
-    SHM: a_large_message_is_written_once;
+    SHM: a_large_message_is_written_once, small_messages_are_written_once_for_those_who_sleep_too;
 }
 
 fn size_of(sequence: u64) -> usize {
@@ -137,6 +137,43 @@ fn local_and_remote_subscribers_share_a_topic(net: &Net) {
     publisher.publish(50);
     publisher.end(2);
     assert_eq!([remote.hear(), local.hear()], ["TopicClosed 60 0", "TopicClosed 50 0"]);
+}
+
+fn small_messages_are_written_once_for_those_who_sleep_too(net: &Net) {
+    const COUNT: u64 = 20_000;
+    let mut publisher = Publisher::new(net);
+    let subscribers = [(); 3].map(|()| {
+        publisher.add(|node| {
+            let conn = node.endpoint.connect(&node.address).unwrap();
+            node.subscribe(conn, "prices", Lag::Hold).unwrap();
+            for expected in 1..=COUNT {
+                let (sequence, body) = wait_for!(node, Seen::Published(at, body) => (at, body));
+                assert!(sequence == expected && *body == payload(100, sequence as usize));
+                if sequence.is_multiple_of(500) {
+                    say(format!("{sequence}"));
+                }
+            }
+        })
+    });
+    let (mut subscribers, mut was_shared) = (subscribers, false);
+    for sequence in 1..=COUNT {
+        let Publisher { node, topic, .. } = &mut publisher;
+        while node.publish(*topic, &payload(100, sequence as usize)).is_err() {
+            wait_for!(node, Seen::TopicReady => ());
+        }
+        // With no poll, so only the publish itself and this flush can wake them.
+        if sequence.is_multiple_of(500) && node.subscribers(*topic).all(|one| one.waiting == 0) {
+            node.flush();
+            for subscriber in &mut subscribers {
+                while subscriber.hear() != sequence.to_string() {}
+            }
+            was_shared |=
+                node.counters().holders.iter().filter(|it| it.lent_bytes > 0).count() == 3;
+            node.turn();
+        }
+    }
+    publisher.node.until("all have gone", |node| node.counters().connections.is_empty());
+    assert!(was_shared);
 }
 
 fn a_large_message_is_written_once(net: &Net) {

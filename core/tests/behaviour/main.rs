@@ -21,6 +21,7 @@ mod by_hand;
 mod calls;
 #[cfg(all(feature = "rdma", not(feature = "rdma-dlopen")))]
 mod cards;
+mod cold;
 mod confinement;
 mod connecting;
 mod counters;
@@ -92,6 +93,7 @@ fn main() {
         #[cfg(all(feature = "rdma", not(feature = "rdma-dlopen")))]
         cards::economy::tests(),
         devices::tests(),
+        cold::tests(),
         confinement::tests(),
         memory_limits::tests(),
         soundness::tests(),

@@ -5,6 +5,7 @@
 mod calls;
 mod handler;
 mod ledger;
+mod logs;
 mod tasks;
 mod topics;
 mod world;
@@ -61,6 +62,11 @@ fn check(world: World, troubles: &[&str]) {
 #[test]
 fn every_promise_of_streams_and_relays_holds_under_random_work_and_faults() {
     check(calls::run, &calls::TROUBLES);
+}
+
+#[test]
+fn every_promise_of_shared_logs_holds_under_random_work_and_faults() {
+    check(logs::run, &logs::TROUBLES);
 }
 
 #[test]

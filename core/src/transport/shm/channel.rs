@@ -6,40 +6,29 @@
 use std::mem::replace;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use memmap2::MmapMut;
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use sidelane_mempool::{Access, Mapping, Region};
+use sidelane_mempool::{Access, Mapping};
 
-use super::layout::{self, Words};
-use super::link::Half;
+use super::half::{Prepared, announced, prepare, takes_knocks, their_segment};
+use super::knocks::Knocker;
+use super::layout;
 use super::loans::PeerPool;
-use super::segment::Segment;
-use super::sleep::SleepFlag;
-use super::socket::{ACCEPT, CONFIRM, Doorbells, FAREWELL, REFUSE, Received, Socket, WINDOW};
-use super::{Import, Link, Setup, one_sided};
+use super::socket::{ACCEPT, CONFIRM, Doorbells, FAREWELL, REFUSE, RING, Received, Socket, WINDOW};
+use super::{Import, Link, Setup};
 use crate::base::{Tally, Watched};
-use crate::memory::{CPU_ATOMICS, PoolId};
+use crate::memory::PoolId;
 use crate::transport::setup::LEFT_EARLY;
-use crate::transport::{self, AnyLink, Link as _, Local, Offer, Opened, Pollers, Step, Terms};
+use crate::transport::{self, AnyLink, Link as _, Local, Offer, Opened, Pollers, Step};
 use crate::wire::WindowKey;
-use crate::wire::frame::{Grant, WORD};
-use crate::wire::hello::{HelloPacket, LAYOUT};
+use crate::wire::frame::Grant;
+use crate::wire::hello::HelloPacket;
 use crate::wire::refusal::Refusal;
 use crate::{CloseReason, ConnId, Credentials, Error, Rights, Window};
 
 /// Windows mapped for one connection, including those that its endpoint has yet to hear of.
 const MAX_IMPORTS: usize = 4096;
-
-/// Our half of a connection, made and passed to the peer.
-struct Prepared {
-    half: Half,
-    doorbell: Watched<OwnedFd>,
-    terms: Terms,
-    theirs: HelloPacket,
-}
 
 enum State {
     Connected,
@@ -155,6 +144,16 @@ impl Channel {
                 self.on_worker(|pollers, link| pollers.shm.import(link, import));
                 Ok(None)
             }
+            (State::Open, &[RING, depth])
+                if files.len() == 1 && self.imports.count() < MAX_IMPORTS =>
+            {
+                let (mapping, counted) = (map(&files[0], Access::Read)?, self.imports.ticket());
+                self.on_worker(move |pollers, link| {
+                    pollers.shm.import_ring(link, mapping, depth);
+                    drop(counted);
+                });
+                Ok(None)
+            }
             (State::Open, [REFUSE, refusal @ ..]) => Err(Refusal::decode(refusal)
                 .into_reason()
                 .unwrap_or(CloseReason::Protocol("a redirect came after the accept"))),
@@ -190,14 +189,10 @@ impl Channel {
         &self,
         packet: &[u8],
         offer: &Offer,
-        doorbell: &OwnedFd,
-        segment: &OwnedFd,
+        files: &[Arc<OwnedFd>],
     ) -> Result<(), CloseReason> {
         offer.local.admit_mapping(&self.credentials)?;
-        let pool = offer.local.pool.file();
-        let window = offer.window.as_ref().map(Window::file).transpose()?;
-        let files = [Some(segment), Some(&pool), Some(doorbell), window.as_deref()];
-        let files = Vec::from_iter(files.into_iter().flatten().map(AsFd::as_fd));
+        let files = Vec::from_iter(files.iter().map(AsFd::as_fd));
         self.socket.send(packet, &files).map_err(|cause| match cause {
             Errno::PIPE | Errno::CONNRESET => LEFT_EARLY,
             _ => Error::os("pass memory to the peer", cause).into(),
@@ -210,14 +205,7 @@ impl Channel {
         let mut files = std::mem::take(&mut self.files).into_iter();
         let mut next =
             || files.next().ok_or(CloseReason::Protocol("the peer passed too few descriptors"));
-        let mapping = map(&next()?, Access::Read)?;
-        let segment = Some(1_usize << theirs.depth.min(40))
-            .filter(|ring| *ring >= (4 * terms.small_message).max(4096))
-            .and_then(|ring| Segment::new(mapping, ring, terms.small_message))
-            .filter(|segment| segment.load(layout::VERSION, Ordering::Relaxed) == u64::from(LAYOUT))
-            .ok_or(CloseReason::Protocol(
-                "the peer's segment is too short, or of another version",
-            ))?;
+        let segment = their_segment(map(&next()?, Access::Read)?, &theirs, &terms)?;
         let pool = next()?;
         let (id, socket) = (PoolId::of(&pool)?, self.socket.share());
         let pool = PeerPool {
@@ -226,10 +214,25 @@ impl Channel {
             socket,
             released: Default::default(),
         };
+        let [slot, first_ring] =
+            [layout::SLOT, layout::FIRST_RING].map(|at| announced(&segment, at, &terms));
         let mut link = Link::new(half, segment, Doorbells::new(doorbell, next()?)?, pool, offer);
         if let Some(key) = theirs.window {
             link.import(self.import(Some(&next()?), key.slot, key.rights, key.generation)?);
             link.take_grant(&Grant { key, shipped: key.generation })
+                .map_err(CloseReason::Protocol)?;
+        }
+        if let Some(slot) = slot {
+            let file = next()?;
+            if takes_knocks(&offer.local, &terms) {
+                let knocker = Knocker::new(self.setup.map_knocks(&file)?, slot - 1);
+                link.use_knocks(
+                    knocker.ok_or(CloseReason::Protocol("the peer's memory is too short"))?,
+                );
+            }
+        }
+        if let Some(depth) = first_ring {
+            link.begin_in_their_ring(map(&next()?, Access::Read)?, depth)
                 .map_err(CloseReason::Protocol)?;
         }
         Ok(Opened { link: AnyLink::Shm(link), terms, theirs })
@@ -262,8 +265,8 @@ impl transport::Channel for Channel {
 
     fn accept(&mut self, offer: &Offer, theirs: HelloPacket) -> Result<(), CloseReason> {
         let ours = hello(offer, theirs.service, Some(&theirs));
-        let (prepared, segment) = prepare(offer, &ours, theirs)?;
-        self.pass(&[&[ACCEPT], &ours.encode()[..]].concat(), offer, &prepared.doorbell, &segment)?;
+        let (prepared, files) = prepare(offer, &ours, theirs)?;
+        self.pass(&[&[ACCEPT], &ours.encode()[..]].concat(), offer, &files)?;
         (self.state, self.exposed) =
             (State::AwaitingConfirm(Box::new(prepared)), offer.window.clone());
         Ok(())
@@ -277,10 +280,10 @@ impl transport::Channel for Channel {
         let opened = match replace(&mut self.state, State::Held { is_muted: false }) {
             State::AwaitingAnswer(ours) => {
                 let theirs = HelloPacket::decode_accept(answer).map_err(CloseReason::Protocol)?;
-                let (prepared, segment) = prepare(offer, &ours, theirs)?;
+                let (prepared, files) = prepare(offer, &ours, theirs)?;
                 // Confirm last: once the server has our memory, it may start to use it.
-                let (doorbell, opened) = (prepared.doorbell.share(), self.join(offer, prepared)?);
-                self.pass(&[CONFIRM], offer, &doorbell, &segment)?;
+                let opened = self.join(offer, prepared)?;
+                self.pass(&[CONFIRM], offer, &files)?;
                 opened
             }
             State::AwaitingConfirm(prepared) => {
@@ -318,37 +321,6 @@ fn hello(offer: &Offer, service: [u8; 6], theirs: Option<&HelloPacket>) -> Hello
         hello.max_message = offer.max_pooled_message();
     }
     hello
-}
-
-/// Makes our half, and returns it with its segment's descriptor.
-fn prepare(
-    offer: &Offer,
-    ours: &HelloPacket,
-    theirs: HelloPacket,
-) -> Result<(Prepared, Arc<OwnedFd>), Error> {
-    let (local, terms) = (&offer.local, Terms::between(ours, &theirs));
-    let (skew, ring) = ((offer.conn.index() * layout::LINE) & layout::SKEW_MASK, 1 << ours.depth);
-    let len = |skew, ring| layout::segment_len(skew, ring, terms.small_message);
-    let segment_on = |mapping, ring| {
-        Segment::new(mapping, ring, terms.small_message).expect("it was made long enough")
-    };
-    let region = Region::new(&local.region("sidelane-ring", len(skew, ring)))?;
-    region.mapping().write(layout::SKEW, &skew.to_le_bytes());
-    let (file, segment) = (region.file(), segment_on(region.into_mapping(), ring));
-    segment.store(layout::VERSION, LAYOUT.into(), Ordering::Relaxed);
-    if let (Some(window), Some(key)) = (&offer.window, ours.window) {
-        window.claim_atomics(CPU_ATOMICS)?;
-        one_sided::set_granted(&segment, key.slot, key.generation);
-    }
-    let scratch = local.settings.copy_received.then(|| MmapMut::map_anon(len(0, WORD))).transpose();
-    let scratch = scratch.map_err(|cause| Error::os("make room for copies", cause))?;
-    let half = Half {
-        scratch: scratch.map(|memory| segment_on(Mapping::adopt(memory), WORD)),
-        mirror: Arc::new(Mapping::open(file.as_fd(), Access::Read)?),
-        sleep_flag: SleepFlag::new(&segment, local.may_sleep.load(Ordering::Relaxed)),
-        segment,
-    };
-    Ok((Prepared { half, doorbell: Doorbells::ours(local, offer.conn)?, terms, theirs }, file))
 }
 
 pub(super) fn map(file: &OwnedFd, access: Access) -> Result<Mapping, CloseReason> {

@@ -32,7 +32,7 @@ impl<'a> crate::transport::Frames<'a> for Frames<'a> {
     #[inline(always)]
     fn has_another(&mut self) -> bool {
         let word = FrameWord::new(self.reader.word_at(self.position, Acquire), self.position);
-        if word.is_shaped(self.shape) {
+        if word.is_like(self.shape.likeness()) {
             return true;
         }
         unlikely();

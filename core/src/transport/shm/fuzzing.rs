@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_mempool::{Mapping, Pool, Region, RegionOptions};
 
-use super::layout::{CREDIT, LINE, RETURNS, RING, Words, segment_len};
+use super::layout::{CREDIT, LINE, RETURNS, RING, Ring, Words, segment_len};
 use super::loans::{Borrowings, Lent};
 use super::ring::{Reader, Writer};
 use super::segment::{self, Segment};

@@ -7,11 +7,15 @@ mod channel;
 mod frames;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod half;
 mod invitation;
+mod knocks;
+mod large_ring;
 mod layout;
 mod link;
 mod listening;
 mod loans;
+mod log;
 #[cfg(test)]
 mod model;
 mod name;
@@ -27,8 +31,11 @@ mod sleep;
 mod socket;
 pub(crate) mod stream;
 
+pub(crate) use knocks::{Knock, Knocks};
+pub(crate) use large_ring::LargeRings;
 pub(crate) use link::Link;
 use listening::ListeningSocket;
+pub(crate) use log::{Invitation, Log};
 use one_sided::Import;
 pub(crate) use poller::Poller;
 pub(crate) use rendezvous::socket_path;

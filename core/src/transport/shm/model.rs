@@ -10,13 +10,14 @@ use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
-use super::layout::{CHANGING, CREDIT, LINE, RING, Words};
+use super::layout::{CHANGING, CREDIT, LINE, RETURNS, RING, Ring, Words};
+use super::loans::{Borrowings, Lent};
 use super::one_sided::{being_changed, change, set_granted};
-use super::ring::{Reader, Writer};
+use super::ring::{Reader, Writer, commit_alone};
 use super::sleep::{SleepFlag, SleepWatch};
-use crate::Rights;
 use crate::wire::WindowKey;
-use crate::wire::frame::{Frame, MESSAGE};
+use crate::wire::frame::{Frame, JOIN, LEAVE, MESSAGE, MOVE};
+use crate::{Rights, SharedBuf};
 
 /// So small that a few frames wrap around.
 const RING_SIZE: usize = 5 * LINE;
@@ -61,16 +62,22 @@ fn offset_of(position: u64) -> usize {
 }
 
 impl<const WEAK: usize> Words for Memory<WEAK> {
-    fn ring(&self) -> u64 {
-        RING_SIZE as u64
-    }
-
     fn load(&self, offset: usize, order: Ordering) -> u64 {
         self.words[offset / 8].load(order)
     }
 
     fn store(&self, offset: usize, value: u64, order: Ordering) {
         self.words[offset / 8].store(value, if offset.min(RING) == WEAK { Relaxed } else { order });
+    }
+
+    fn fence() {
+        fence(if WEAK == FENCES { Acquire } else { SeqCst });
+    }
+}
+
+impl<const WEAK: usize> Ring for Memory<WEAK> {
+    fn ring(&self) -> u64 {
+        RING_SIZE as u64
     }
 
     fn load_frame(&self, position: u64, order: Ordering) -> u64 {
@@ -80,10 +87,6 @@ impl<const WEAK: usize> Words for Memory<WEAK> {
     fn store_frame(&self, position: u64, value: u64, order: Ordering) {
         self.store(offset_of(position), value, order);
     }
-
-    fn fence() {
-        fence(if WEAK == FENCES { Acquire } else { SeqCst });
-    }
 }
 
 /// Steps past the next frame, and gives it with its position.
@@ -92,6 +95,15 @@ fn take(reader: &mut Reader, theirs: &impl Words) -> Option<(Frame, u64)> {
     let (frame, shape) = word.frame();
     reader.move_to(shape.end_from(word.position));
     Some((frame, word.position))
+}
+
+fn await_frame(reader: &mut Reader, theirs: &impl Words) -> (Frame, u64) {
+    loop {
+        match take(reader, theirs) {
+            Some(found) => return found,
+            None => thread::yield_now(),
+        }
+    }
 }
 
 fn model(check: fn()) {
@@ -117,12 +129,7 @@ fn frames_arrive_in_order_without_races<const WEAK: usize>() {
     });
     let ([theirs, ours], mut reader) = (&*sides, Reader::default());
     for len in LENGTHS {
-        let (frame, position) = loop {
-            match take(&mut reader, theirs) {
-                Some(found) => break found,
-                None => thread::yield_now(),
-            }
-        };
+        let (frame, position) = await_frame(&mut reader, theirs);
         assert_eq!(frame, Frame::new(MESSAGE, 0, len));
         theirs.read_content(position);
         reader.release(ours, theirs);
@@ -135,6 +142,94 @@ fn the_ring() {
     model(frames_arrive_in_order_without_races::<NOTHING>);
     assert!(catch_unwind(|| model(frames_arrive_in_order_without_races::<RING>)).is_err());
     assert!(catch_unwind(|| model(frames_arrive_in_order_without_races::<CREDIT>)).is_err());
+}
+
+/// The writer goes to a second ring and back, where an old word would pass for its next frame.
+fn frames_follow_their_ring<const WEAK: usize>() {
+    let (sides, large) = (Memory::<WEAK>::pair(), Memory::<WEAK>::pair());
+    let (theirs, their_large) = (sides.clone(), large.clone());
+    let last = 3 * LINE as u64;
+    sides[0].store_frame(last, Frame::new(MESSAGE, 0, 1).encode() | last, Relaxed);
+    let writing = thread::spawn(move || {
+        let ([small, theirs], large) = (&*theirs, &their_large[0]);
+        let mut writer = Writer::new(small);
+        for (from, to) in [(small, large), (large, small)] {
+            while !writer.fits(from, theirs, 0) {
+                thread::yield_now();
+            }
+            writer.move_ring(from, to);
+            assert!(writer.fits(to, theirs, 8));
+            to.write_content(writer.position());
+            writer.commit(to, Frame::new(MESSAGE, 0, 8));
+        }
+    });
+    let ([small, ours], mut reader) = (&*sides, Reader::default());
+    let (moved, message) = (Frame::new(MOVE, 0, 0), Frame::new(MESSAGE, 0, 8));
+    for (ring, expected) in
+        [(small, moved), (&large[0], message), (&large[0], moved), (small, message)]
+    {
+        let (frame, position) = await_frame(&mut reader, ring);
+        assert_eq!(frame, expected);
+        ring.read_content(position);
+        reader.release(ours, ring);
+    }
+    writing.join().unwrap();
+}
+
+#[test]
+fn moving_between_rings() {
+    model(frames_follow_their_ring::<NOTHING>);
+    assert!(catch_unwind(|| model(frames_follow_their_ring::<RING>)).is_err());
+}
+
+/// Two readers follow one chunk, in which an old word would pass for its second frame. Each finds the
+/// message there before the one behind it in its own ring. The writer reuses the chunk once both have left.
+fn a_log_is_read_whole_by_all<const WEAK: usize>() {
+    let (chunk, links) = (Memory::<WEAK>::pair(), [(); 2].map(|()| Memory::<WEAK>::pair()));
+    let (logged, own) = (Frame::new(MESSAGE, 0, 8), Frame::new(MESSAGE, 0, 16));
+    chunk[0].store_frame(LINE as u64, own.encode() | LINE as u64, Relaxed);
+    let mut lenders = links.each_ref().map(|link| {
+        let (mut writer, mut lent) = (Writer::new(&link[0]), Lent::new());
+        lent.add(SharedBuf::on_heap(vec![0]));
+        writer.commit(&link[0], Frame::new(JOIN, 0, 0));
+        (writer, lent)
+    });
+    let readers = links.clone().map(|link| {
+        let chunk = chunk.clone();
+        thread::spawn(move || {
+            let (mut reader, mut detour) = (Reader::default(), Reader::on_detour(0));
+            let mut borrowings = Borrowings::default();
+            assert_eq!(await_frame(&mut reader, &link[0]).0.kind, JOIN);
+            borrowings.add(0).unwrap();
+            // A reader that finds no more has been overtaken by nothing, and gives nothing back.
+            let Some(first) = take(&mut detour, &chunk[0]) else { return };
+            assert_eq!(first, (logged, 0));
+            chunk[0].read_content(0);
+            let Some((second, _)) = take(&mut detour, &chunk[0]) else { return };
+            assert_eq!(second.kind, LEAVE);
+            borrowings.give_back(&link[1], 0, 1);
+            assert!(take(&mut reader, &link[0]).is_none_or(|(frame, _)| frame == own));
+        })
+    });
+    chunk[0].write_content(0);
+    let next = commit_alone(&chunk[0], 0, logged);
+    commit_alone(&chunk[0], next, Frame::new(LEAVE, 0, 0));
+    lenders[0].0.commit(&links[0][0], own);
+    thread::yield_now();
+    for ((_, lent), link) in lenders.iter_mut().zip(&links) {
+        lent.reclaim(&link[1], drop);
+    }
+    if lenders.iter().all(|(_, lent)| lent.is_empty()) {
+        chunk[0].write_content(0);
+    }
+    readers.into_iter().for_each(|reader| reader.join().unwrap());
+}
+
+#[test]
+fn a_topics_log() {
+    model(a_log_is_read_whole_by_all::<NOTHING>);
+    assert!(catch_unwind(|| model(a_log_is_read_whole_by_all::<RING>)).is_err());
+    assert!(catch_unwind(|| model(a_log_is_read_whole_by_all::<RETURNS>)).is_err());
 }
 
 /// The reader takes what it sees and then goes to sleep. It must have it all, or be rung for.
@@ -151,7 +246,10 @@ fn a_burst_is_seen_or_rung_for<const WEAK: usize>() {
             sleep_watch.published(theirs)
         };
         let first = publish();
-        (first, first | publish() | sleep_watch.flush(theirs))
+        (
+            first,
+            first | publish() | (sleep_watch.end_burst() && sleep_watch.published_burst(theirs)),
+        )
     });
     let ([theirs, ours], mut reader, mut taken) = (&*sides, Reader::default(), 0);
     sleep_flag.arm(ours);

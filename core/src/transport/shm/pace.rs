@@ -10,10 +10,12 @@ use super::layout::LINE;
 /// This much, with no reply and no poll that found nothing, is a stream.
 const STREAM: u64 = 16 * LINE as u64;
 
-/// Rests double while a stream lasts: from about half a microsecond to about five.
-const FIRST_REST: u32 = 32;
-const LONGEST_REST: u32 = 256;
-const SPINS_FOR_A_LINE: u64 = 2;
+/// Rests double while a stream lasts. They are in cycles of the CPU's counter, which runs at 2 to 4 GHz
+/// everywhere, while one spin takes from 10 to 140 cycles: so from under 1 µs to between 4 and 8.
+const FIRST_REST: u32 = 2048;
+const LONGEST_REST: u32 = 16_384;
+/// About what a peer needs to take a line of answers and ask again.
+const CYCLES_FOR_A_LINE: u64 = 128;
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -29,22 +31,26 @@ impl Pace {
         (self.streak_start, self.last_rest) = (read, 0);
     }
 
-    /// Notes that a batch has emptied the ring, and says for how many spins to rest.
+    /// Notes that a batch has emptied the ring, and says for how many cycles to rest.
     #[inline(always)]
     pub(super) fn ran_dry(&mut self, read: u64, written: u64, is_in_burst: bool) -> Option<u32> {
         let has_replied = std::mem::replace(&mut self.written, written) != written;
         if has_replied && !is_in_burst {
             self.found_nothing(read);
+            return None;
         }
         let streak = read - self.streak_start;
-        (streak >= STREAM).then(|| {
-            self.streak_start = read;
-            self.last_rest = match has_replied {
-                true => (streak / LINE as u64 * SPINS_FOR_A_LINE).min(LONGEST_REST.into()) as u32,
-                false => (2 * self.last_rest).clamp(FIRST_REST, LONGEST_REST),
-            };
-            self.last_rest
-        })
+        if streak < STREAM {
+            return None;
+        }
+        self.streak_start = read;
+        let is_first = self.last_rest == 0;
+        self.last_rest = match has_replied {
+            true => (streak / LINE as u64 * CYCLES_FOR_A_LINE).min(LONGEST_REST.into()) as u32,
+            false => (2 * self.last_rest).clamp(FIRST_REST, LONGEST_REST),
+        };
+        // One long message is no stream.
+        (is_in_burst || !is_first).then_some(self.last_rest)
     }
 }
 
@@ -69,9 +75,9 @@ mod tests {
     fn rests_grow_with_a_stream_and_start_afresh_after_it() {
         let mut pace = Pace::default();
         let rests = [1, 2, 3, 4, 5].map(|batches| pace.ran_dry(batches * STREAM, 0, true));
-        assert_eq!(rests, [32, 64, 128, 256, 256].map(Some));
+        assert_eq!(rests, [2048, 4096, 8192, 16_384, 16_384].map(Some));
         pace.found_nothing(5 * STREAM);
-        assert_eq!(pace.ran_dry(6 * STREAM, 0, true), Some(32));
+        assert_eq!(pace.ran_dry(6 * STREAM, 0, true), Some(FIRST_REST));
     }
 
     #[test]
@@ -81,14 +87,15 @@ mod tests {
             read += lines * LINE as u64;
             pace.ran_dry(read, read, true)
         });
-        assert_eq!(rests, [None, Some(40), Some(100), Some(256)]);
+        assert_eq!(rests, [None, Some(2560), Some(6400), Some(LONGEST_REST)]);
     }
 
     #[test]
     fn outside_bursts_only_an_unbroken_one_way_stream_rests() {
-        assert_eq!(rests(&[(16, 0)]), 1600);
-        assert_eq!(rests(&[(1, 0)]), 100, "each rest is earned afresh");
+        assert_eq!(rests(&[(16, 0)]), 1599);
+        assert_eq!(rests(&[(1, 0)]), 99, "each rest is earned afresh");
         assert_eq!(rests(&[(32, 1)]), 0, "an exchange");
         assert_eq!(rests(&[(8, 0), (0, 0)]), 0, "short bursts");
+        assert_eq!(rests(&[(32, 0), (0, 0)]), 0, "long messages that the reader keeps up with");
     }
 }

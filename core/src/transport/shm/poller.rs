@@ -4,6 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
 
+use sidelane_mempool::Mapping;
+
+use super::large_ring::LargeRing;
 use super::{Import, Link};
 use crate::Transport;
 use crate::transport::{Links, Local};
@@ -25,9 +28,26 @@ impl Poller {
     /// Gives a link the memory of a window. What that leaves unused is unmapped off the worker.
     pub(super) fn import(&self, link: Option<&mut Link>, import: Import) {
         let unused = if let Some(link) = link { link.import(import) } else { Some(import) };
+        self.unmap(unused);
+    }
+
+    /// The same for a large ring of the peer's.
+    pub(super) fn import_ring(&self, link: Option<&mut Link>, ring: Mapping, depth: u8) {
+        self.unmap(if let Some(link) = link { link.import_ring(ring, depth) } else { Some(ring) });
+    }
+
+    /// The same for one of ours, if one could be made.
+    pub(super) fn offer_ring(&self, link: Option<&mut Link>, ring: Option<LargeRing>) {
+        match link {
+            Some(link) => link.offer_ring(ring),
+            None => self.unmap(ring),
+        }
+    }
+
+    fn unmap(&self, unused: Option<impl Send + 'static>) {
         unused
             .into_iter()
-            .for_each(|import| self.local.courier.run(Box::new(move || drop(import))));
+            .for_each(|unused| self.local.courier.run(Box::new(move || drop(unused))));
     }
 }
 

@@ -12,14 +12,15 @@
 //! burst are packed, so that fewer lines cross between the cores.
 //!
 //! Two pairs order everything: (1) the writer releases a frame's word, and the reader acquires it;
-//! (2) the reader releases `CREDIT`, and the writer acquires it before it overwrites.
+//! (2) the reader releases `CREDIT`, and the writer acquires it before it overwrites. Before it
+//! moves back to a ring that it has left, it acquires `PROGRESS` in the same way.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{CREDIT, LINE, PROGRESS, Words};
+use super::layout::{CREDIT, LINE, PROGRESS, Ring, Words};
 use crate::base::unlikely;
 use crate::wire::Violation;
-use crate::wire::frame::{Frame, KIND_MASK, MESSAGE, WORD};
+use crate::wire::frame::{Frame, KIND_MASK, MESSAGE, MOVE, WORD};
 
 /// Held back from a frame's content: its word and padding, the closing frame, and the word after
 /// that, which a commit may have to clear.
@@ -27,6 +28,11 @@ pub(super) const RESERVE: u64 = 3 * LINE as u64;
 
 /// This much with no flush between is a burst.
 const BURST: u64 = 8 * LINE as u64;
+/// Within a burst, the writer takes so many lines at a time back from the reader, this far ahead. Between
+/// distant cores that doubles a stream's rate, and anything from 1 to 4 KiB does as well.
+const LINES_IN_A_STRIDE: usize = 16;
+const STRIDE: u64 = (LINES_IN_A_STRIDE * LINE) as u64;
+const BURST_LOOK_AHEAD: u64 = 32 * LINE as u64;
 
 /// The kind of the frame at `position`, or a number outside the kinds if `word` is not its word.
 #[inline(always)]
@@ -50,14 +56,44 @@ struct Spacing {
 const PADDED: Spacing = Spacing { flag: 1 << 39, alignment: LINE as u64 - 1 };
 const PACKED: Spacing = Spacing { flag: 0, alignment: WORD as u64 - 1 };
 
+/// Publishes a frame whose content is in place, and gives the position after it.
+#[inline(always)]
+fn commit_at(ring: &impl Ring, position: u64, frame: Frame, spacing: Spacing) -> u64 {
+    let next = end_of(position, frame.content_len(), spacing.alignment);
+    // Old content must not pass for the next word. Looking is cheaper than always clearing,
+    // which would take the line away from the reader.
+    if FrameWord::new(ring.load_frame(next, Relaxed), next).is_frame() {
+        unlikely();
+        ring.store_frame(next, 0, Relaxed);
+    }
+    ring.store_frame(position, frame.encode() | spacing.flag | u64::from(position as u32), Release);
+    next
+}
+
+/// The same for a frame with cache lines of its own.
+#[inline(always)]
+pub(super) fn commit_alone(ring: &impl Ring, position: u64, frame: Frame) -> u64 {
+    commit_at(ring, position, frame, PADDED)
+}
+
+/// The bytes that such a frame takes.
+pub(super) fn padded_len(content_len: usize) -> usize {
+    end_of(0, content_len, PADDED.alignment) as usize
+}
+
 pub(super) struct Writer {
     position: u64,
     /// A frame's position plus its content may reach this, going by the last credit seen.
     limit: u64,
-    /// The limit, or before it the place where sends turn into a burst.
+    /// The limit, or before it the place where sends turn into a burst, or a burst looks ahead again.
     checkpoint: u64,
     spacing: Spacing,
     flushed: u64,
+    /// The position of the first frame in this ring. What lies before it takes no room here.
+    first: u64,
+    /// How often the ring was full, and the limit at which it last was.
+    fills: u32,
+    full_at: u64,
     bad_credit: bool,
     is_jammed: bool,
 }
@@ -72,6 +108,9 @@ impl Writer {
             checkpoint,
             spacing: PADDED,
             flushed: 0,
+            first: 0,
+            fills: 0,
+            full_at: 0,
             bad_credit: false,
             is_jammed: false,
         }
@@ -79,8 +118,18 @@ impl Writer {
 
     #[inline(always)]
     pub(super) fn fits<W: Words>(&mut self, ours: &W, theirs: &W, content_len: usize) -> bool {
+        self.fits_at_once(content_len) || self.pass_checkpoint(ours, theirs, content_len)
+    }
+
+    #[inline(always)]
+    pub(super) fn fits_at_once(&self, content_len: usize) -> bool {
         self.position + (content_len as u64) < self.checkpoint
-            || self.pass_checkpoint(ours, theirs, content_len)
+    }
+
+    /// While it is diverted no frame fits at once, so the link hears of the next. Needs a flush first.
+    pub(super) fn set_diverted(&mut self, is_diverted: bool) {
+        debug_assert_eq!(self.flushed, self.position);
+        self.checkpoint = if is_diverted { 0 } else { self.limit.min(self.position + BURST) };
     }
 
     /// Fetches credit and begins a burst, if either is due. Says whether the content fits then.
@@ -93,12 +142,21 @@ impl Writer {
                 return false;
             }
             match theirs.load(CREDIT, Acquire) {
-                credit if credit <= self.position => self.limit = credit + ours.ring() - RESERVE,
+                credit if credit <= self.position => {
+                    self.limit = credit.max(self.first) + ours.ring() - RESERVE
+                }
                 _ => self.bad_credit = true,
+            }
+            if end > self.limit && std::mem::replace(&mut self.full_at, self.limit) != self.limit {
+                self.fills = self.fills.saturating_add(1);
             }
         }
         if self.position >= self.flushed + BURST {
-            (self.spacing, self.checkpoint) = (PACKED, self.limit);
+            (self.spacing, self.checkpoint) = (PACKED, self.limit.min(self.position + STRIDE));
+            let ahead = self.position + BURST_LOOK_AHEAD;
+            if ahead + STRIDE < self.limit {
+                ours.prefetch_for_writing::<LINES_IN_A_STRIDE>(ahead);
+            }
         }
         end <= self.limit
     }
@@ -106,16 +164,26 @@ impl Writer {
     /// Publishes a frame that fits. One last, empty frame always does.
     #[inline(always)]
     pub(super) fn commit(&mut self, ours: &impl Words, frame: Frame) {
-        let (position, Spacing { flag, alignment }) = (self.position, self.spacing);
-        let next = end_of(position, frame.content_len(), alignment);
-        // Old content must not pass for the next word. Looking is cheaper than always clearing,
-        // which would take the line away from the reader.
-        if FrameWord::new(ours.load_frame(next, Relaxed), next).is_frame() {
-            unlikely();
-            ours.store_frame(next, 0, Relaxed);
-        }
-        ours.store_frame(position, frame.encode() | flag | u64::from(position as u32), Release);
-        self.position = next;
+        self.position = commit_at(ours, self.position, frame, self.spacing);
+    }
+
+    /// Ends its use of one ring with a frame that fits, and goes on in another, which the reader has
+    /// finished with.
+    pub(super) fn move_ring<W: Words>(&mut self, from: &W, to: &W) {
+        self.first = end_of(self.position, 0, self.spacing.alignment);
+        to.store_frame(self.first, 0, Relaxed);
+        self.commit(from, Frame::new(MOVE, 0, 0));
+        let limit = if self.is_jammed { 0 } else { self.first + to.ring() - RESERVE };
+        (self.limit, self.checkpoint) = (limit, self.checkpoint.min(limit));
+    }
+
+    /// How often the ring has been full since [`forget_fills`](Self::forget_fills).
+    pub(super) fn fills(&self) -> u32 {
+        self.fills
+    }
+
+    pub(super) fn forget_fills(&mut self) {
+        self.fills = 0;
     }
 
     /// Gives the bytes that were written since the last call, if there were any.
@@ -162,6 +230,15 @@ pub(super) struct FrameShape {
     alignment: u64,
 }
 
+/// What the word of a frame with some shape is, apart from its position.
+#[derive(Clone, Copy)]
+pub(super) struct Likeness(u64);
+
+impl Likeness {
+    /// That of a frame which is too long. So no writer sends it, and each clears old content that has it.
+    pub(super) const NONE: Self = Self(u64::MAX << 32 | MESSAGE as u64);
+}
+
 impl FrameShape {
     pub(super) const EMPTY_MESSAGE: Self =
         Self { word: MESSAGE as u64, content_len: 0, alignment: PACKED.alignment };
@@ -169,6 +246,17 @@ impl FrameShape {
     #[inline(always)]
     pub(super) fn end_from(self, position: u64) -> u64 {
         end_of(position, self.content_len, self.alignment)
+    }
+
+    #[inline(always)]
+    pub(super) fn likeness(self) -> Likeness {
+        Likeness(self.word)
+    }
+
+    /// More than the pair that a CPU fetches by itself.
+    #[inline(always)]
+    pub(super) fn has_several_lines(self) -> bool {
+        self.content_len > 2 * LINE - WORD
     }
 
     /// Whether it was written in a burst.
@@ -190,8 +278,8 @@ impl FrameWord {
     }
 
     #[inline(always)]
-    pub(super) fn is_shaped(self, shape: FrameShape) -> bool {
-        self.word ^ u64::from(self.position as u32) == shape.word
+    pub(super) fn is_like(self, likeness: Likeness) -> bool {
+        self.word ^ u64::from(self.position as u32) == likeness.0
     }
 
     /// The frame that is here. Its lengths are the peer's claim, and have yet to be checked.
@@ -208,9 +296,15 @@ impl FrameWord {
 pub(super) struct Reader {
     position: u64,
     credited: u64,
+    /// It reads a log, whose positions mean nothing to the ring's writer.
+    is_on_detour: bool,
 }
 
 impl Reader {
+    pub(super) fn on_detour(position: u32) -> Self {
+        Self { position: position.into(), credited: 0, is_on_detour: true }
+    }
+
     #[inline(always)]
     pub(super) fn position(&self) -> u64 {
         self.position
@@ -241,7 +335,10 @@ impl Reader {
     /// so a writer never waits for the quarter that is held back.
     #[inline(always)]
     pub(super) fn release<W: Words>(&mut self, ours: &W, theirs: &W) -> bool {
-        ours.store(PROGRESS, self.position, Relaxed);
+        if self.is_on_detour {
+            return false;
+        }
+        ours.store(PROGRESS, self.position, Release);
         let due = self.position - self.credited >= theirs.ring() / 4;
         if due {
             self.credited = self.position;

@@ -12,18 +12,25 @@
 use std::marker::PhantomData;
 use std::slice;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
 
 use sidelane_mempool::{Access, Mapping};
 
-use super::layout::{RING, SKEW, SKEW_MASK, Words, segment_len};
-use super::probe::View;
+use super::layout::{LINE, RING, Ring, SKEW, SKEW_MASK, SLEEP, Words, ring_len, segment_len};
+use super::probe::RingView;
+use super::sleep::SPINS;
+use crate::base::prefetch;
 use crate::wire::frame::{Frame, Incoming, WORD};
 use crate::wire::tag::Tag;
+
+/// The CPU's own prefetcher has caught up by then.
+const MOST_PREFETCHED: usize = 40 * LINE;
 
 pub(super) struct Segment {
     mapping: Arc<Mapping>,
     start: *mut u8,
+    /// The same mapping, unless the ring is a large one, or a chunk of a log.
+    ring_mapping: Arc<Mapping>,
     ring: *mut u8,
     /// Turns a position into the offset of a word of the ring.
     mask: u64,
@@ -32,7 +39,7 @@ pub(super) struct Segment {
     cut: Cut,
 }
 
-// SAFETY: the pointers are into `mapping`, which belongs to no thread.
+// SAFETY: the pointers are into its mappings, which belong to no thread.
 unsafe impl Send for Segment {}
 
 impl Segment {
@@ -43,13 +50,53 @@ impl Segment {
         let mut skew = [0; WORD];
         mapping.read(SKEW.min(mapping.size().checked_sub(WORD)?), &mut skew);
         let skew = usize::from_le_bytes(skew) & SKEW_MASK;
+        let mapping = Arc::new(mapping);
         (mapping.size() >= segment_len(skew, ring, small_message)).then(|| Self {
             ring: mapping.as_ptr().wrapping_add(RING + skew),
             start: mapping.as_ptr(),
-            mapping: Arc::new(mapping),
-            mask: ((ring - 1) & !(WORD - 1)) as u64,
+            ring_mapping: mapping.clone(),
+            mapping,
+            mask: mask_of(ring),
             small_message,
             cut: Cut::default(),
+        })
+    }
+
+    /// The same words with another ring, unless its mapping is too short.
+    pub(super) fn with_ring(&self, mapping: Mapping, ring: usize) -> Option<Self> {
+        assert!(ring.is_power_of_two() && (WORD..=isize::MAX as usize / 4).contains(&ring));
+        assert!(mapping.as_ptr().addr().is_multiple_of(WORD));
+        assert_eq!(mapping.access(), self.mapping.access());
+        (mapping.size() >= ring_len(ring, self.small_message)).then(|| Self {
+            mapping: self.mapping.clone(),
+            ring: mapping.as_ptr(),
+            ring_mapping: Arc::new(mapping),
+            mask: mask_of(ring),
+            cut: Cut::default(),
+            ..*self
+        })
+    }
+
+    /// The peer's words, with a chunk of its pool as their ring, unless that is too short or out of bounds.
+    pub(super) fn with_chunk(
+        &self,
+        pool: &Arc<Mapping>,
+        offset: usize,
+        len: usize,
+    ) -> Option<Self> {
+        assert_eq!([pool.access(), self.mapping.access()], [Access::Read; 2]);
+        let ring = 1 << len.checked_sub(ring_len(0, self.small_message))?.checked_ilog2()?;
+        let start = pool.as_ptr().wrapping_add(offset);
+        let is_valid = offset.checked_add(len)? <= pool.size()
+            && start.addr().is_multiple_of(WORD)
+            && ring >= WORD;
+        is_valid.then(|| Self {
+            mapping: self.mapping.clone(),
+            ring: start,
+            ring_mapping: pool.clone(),
+            mask: mask_of(ring),
+            cut: Cut::default(),
+            ..*self
         })
     }
 
@@ -77,15 +124,11 @@ impl Segment {
         unsafe { AtomicU64::from_ptr(self.at(position).cast()) }
     }
 
-    /// Begins to take a cache line from the peer, so that a later store need not wait for it.
-    #[inline(always)]
-    pub(super) fn prefetch_for_writing(&self, position: u64) {
-        let _line = self.at(position);
-        // SAFETY: a prefetch changes nothing and never faults, and every x86-64 CPU takes this one.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
-        }
+    /// Asks for all of a frame's further lines at once. A handler's loads would ask for a few at a time.
+    #[inline(never)]
+    pub(super) fn prefetch_content(&self, position: u64, len: usize) {
+        let (start, end) = (self.at(position), (WORD + len).min(MOST_PREFETCHED));
+        (LINE..end).step_by(LINE).for_each(|line| prefetch::for_reading(start.wrapping_add(line)));
     }
 
     /// Room for content in our own segment, which the peer does not read until it is committed.
@@ -93,7 +136,7 @@ impl Segment {
     pub(super) fn content_mut(&mut self, position: u64, frame: Frame) -> &mut [u8] {
         debug_assert_eq!(self.mapping.access(), Access::ReadWrite);
         assert!(frame.is_within(self.small_message));
-        // SAFETY: in bounds, and `&mut self` shuts out the only other way to this mapping.
+        // SAFETY: in bounds, and `&mut self` shuts out the only other way to this ring.
         unsafe { slice::from_raw_parts_mut(self.at(position).add(WORD), frame.content_len()) }
     }
 
@@ -112,20 +155,14 @@ impl Segment {
         RingReader { ring, mask, small_message, cut, mapped: PhantomData }
     }
 
-    /// Copies the content of a frame that the peer has committed, and may be changing, and gives a
-    /// reader of the copy. Its word is left out, so that finds no further frame. The peer's segment must
+    /// Copies the content of a frame that the peer has committed, and may be changing, for this
+    /// segment's reader. Its word is left out, so that finds no further frame. The peer's segment must
     /// [expect](Self::expect) the frame.
     #[cold]
     #[inline(never)]
-    pub(super) fn copy_frame(
-        &mut self,
-        theirs: &Self,
-        position: u64,
-        frame: Frame,
-    ) -> RingReader<'_> {
+    pub(super) fn copy_frame(&mut self, theirs: &Self, position: u64, frame: Frame) {
         assert!(self.expect(frame));
         theirs.copy_content(position, self.content_mut(position, frame));
-        self.reader()
     }
 
     /// The tag of a frame that the peer has committed, and may be changing, if it has one.
@@ -136,24 +173,36 @@ impl Segment {
     }
 
     fn copy_content(&self, position: u64, into: &mut [u8]) {
-        self.mapping.read(self.at(position).addr() - self.start.addr() + WORD, into);
+        let offset = self.at(position).addr() - self.ring_mapping.as_ptr().addr();
+        self.ring_mapping.read(offset + WORD, into);
     }
 
     /// For the peer's segment.
-    pub(super) fn view(&self) -> View {
-        self.view_through(self.mapping.clone())
+    pub(super) fn words(&self) -> Arc<Mapping> {
+        assert_eq!(self.mapping.access(), Access::Read);
+        self.mapping.clone()
+    }
+
+    /// Likewise.
+    pub(super) fn view(&self) -> RingView {
+        self.view_through(self.ring_mapping.clone())
     }
 
     /// A writable mapping is never shared, since [`content_mut`](Self::content_mut) lends it out.
-    pub(super) fn view_through(&self, mapping: Arc<Mapping>) -> View {
+    pub(super) fn view_through(&self, mapping: Arc<Mapping>) -> RingView {
         assert_eq!(mapping.access(), Access::Read);
-        View { mapping, start: self.ring.addr() - self.start.addr(), ring: self.ring() }
+        let start = self.ring.addr() - self.ring_mapping.as_ptr().addr();
+        RingView { mapping, start, size: self.ring() }
     }
 
     #[cfg(any(test, fuzzing))]
     pub(super) fn mapping(&self) -> &Mapping {
         &self.mapping
     }
+}
+
+fn mask_of(ring: usize) -> u64 {
+    ((ring - 1) & !(WORD - 1)) as u64
 }
 
 /// Where the parts of a frame are, from its word on. It is no longer than agreed.
@@ -209,7 +258,7 @@ impl<'a> RingReader<'a> {
     }
 }
 
-/// Watches one word of a peer's ring for any change.
+/// Watches one word of a peer's for any change.
 pub(crate) struct WatchedWord {
     /// In `mapping`, or else `STILL`.
     word: *const AtomicU64,
@@ -231,12 +280,25 @@ impl Default for WatchedWord {
 impl WatchedWord {
     /// Watches the word at `position`, and returns what that holds now.
     pub(super) fn watch(&mut self, theirs: &Segment, position: u64) -> u64 {
-        if !self.mapping.as_ref().is_some_and(|mapping| Arc::ptr_eq(mapping, &theirs.mapping)) {
-            self.mapping = Some(theirs.mapping.clone());
+        if !self.mapping.as_ref().is_some_and(|mapping| Arc::ptr_eq(mapping, &theirs.ring_mapping))
+        {
+            self.mapping = Some(theirs.ring_mapping.clone());
         }
         self.word = theirs.at(position).cast();
         self.seen = theirs.load_frame(position, Ordering::Relaxed);
         self.seen
+    }
+
+    /// Watches the word that says whether the peer spins.
+    pub(super) fn of_sleep(theirs: &Segment) -> Self {
+        Self { word: theirs.word(SLEEP), seen: SPINS, mapping: Some(theirs.mapping.clone()) }
+    }
+
+    /// For such a word: whether the peer finds what was just published with no help.
+    #[inline(always)]
+    pub(crate) fn is_still_spinning(&self) -> bool {
+        compiler_fence(Ordering::SeqCst);
+        !self.has_changed()
     }
 
     /// Watches nothing, and gives this answer from now on.
@@ -263,11 +325,6 @@ fn load(word: &AtomicU64, order: Ordering) -> u64 {
 
 impl Words for Segment {
     #[inline(always)]
-    fn ring(&self) -> u64 {
-        self.mask + WORD as u64
-    }
-
-    #[inline(always)]
     fn load(&self, offset: usize, order: Ordering) -> u64 {
         load(self.word(offset), order)
     }
@@ -276,6 +333,18 @@ impl Words for Segment {
     fn store(&self, offset: usize, value: u64, order: Ordering) {
         debug_assert_eq!(self.mapping.access(), Access::ReadWrite);
         self.word(offset).store(value, order);
+    }
+
+    #[inline]
+    fn fence() {
+        fence(Ordering::SeqCst);
+    }
+}
+
+impl Ring for Segment {
+    #[inline(always)]
+    fn ring(&self) -> u64 {
+        self.mask + WORD as u64
     }
 
     #[inline(always)]
@@ -289,9 +358,10 @@ impl Words for Segment {
         self.frame_word(position).store(value, order);
     }
 
-    #[inline]
-    fn fence() {
-        fence(Ordering::SeqCst);
+    #[inline(always)]
+    fn prefetch_for_writing<const LINES: usize>(&self, position: u64) {
+        let start = self.at(position);
+        (0..LINES).for_each(|line| prefetch::for_writing(start.wrapping_add(line * LINE)));
     }
 }
 

@@ -17,29 +17,45 @@ use crate::memory::PoolId;
 use crate::transport::{self, Target};
 use crate::{CloseReason, Error, Result};
 
+type Mappings = Rc<RefCell<HashMap<PoolId, Weak<Mapping>>>>;
+
 /// Cheap to clone: each acceptor and channel has a handle.
 #[derive(Clone)]
 pub(crate) struct Setup {
     pub(super) epoll: Arc<OwnedFd>,
-    /// The pools of peers, each mapped once however many connections use it.
-    pools: Rc<RefCell<HashMap<PoolId, Weak<Mapping>>>>,
+    /// What peers have one of for each endpoint, each mapped once however many connections use it.
+    pools: Mappings,
+    knocks: Mappings,
 }
 
 impl Setup {
     pub(crate) fn new(epoll: Arc<OwnedFd>) -> Self {
-        Self { epoll, pools: Rc::default() }
+        Self { epoll, pools: Rc::default(), knocks: Rc::default() }
     }
 
     pub(super) fn map_pool(&self, file: &OwnedFd, id: PoolId) -> Result<Arc<Mapping>, CloseReason> {
-        let mut pools = self.pools.borrow_mut();
-        if let Some(pool) = pools.get(&id).and_then(Weak::upgrade) {
-            return Ok(pool);
-        }
-        pools.retain(|_, pool| pool.strong_count() > 0);
-        let pool = Arc::new(map(file, Access::Read)?);
-        pools.insert(id, Arc::downgrade(&pool));
-        Ok(pool)
+        map_once(&self.pools, file, id, Access::Read)
     }
+
+    pub(super) fn map_knocks(&self, file: &OwnedFd) -> Result<Arc<Mapping>, CloseReason> {
+        map_once(&self.knocks, file, PoolId::of(file)?, Access::ReadWrite)
+    }
+}
+
+fn map_once(
+    known: &Mappings,
+    file: &OwnedFd,
+    id: PoolId,
+    access: Access,
+) -> Result<Arc<Mapping>, CloseReason> {
+    let mut known = known.borrow_mut();
+    if let Some(mapping) = known.get(&id).and_then(Weak::upgrade) {
+        return Ok(mapping);
+    }
+    known.retain(|_, mapping| mapping.strong_count() > 0);
+    let mapping = Arc::new(map(file, access)?);
+    known.insert(id, Arc::downgrade(&mapping));
+    Ok(mapping)
 }
 
 fn path_of(target: &Target) -> &Path {

@@ -3,6 +3,9 @@
 //! A side that goes to sleep stores a fresh ticket in `SLEEP`, fences, and looks for work once
 //! more. A side that publishes anything fences and loads `SLEEP`. The fences make sure that at
 //! least one of them sees the other's store. Each ticket is rung for once.
+//!
+//! A side that only stops looking at a connection stores a ticket that asks for a [knock](super::knocks)
+//! alone. The first frame under a ticket of either kind is knocked for.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
@@ -11,34 +14,42 @@ use super::layout::{SLEEP, Words};
 use crate::base::unlikely;
 
 /// The owner only spins, so its peer needs no fence.
-const SPINS: u64 = 0;
+pub(super) const SPINS: u64 = 0;
 /// The owner is awake but may go to sleep. Tickets are above this.
 const AWAKE: u64 = 1;
+/// Added to the ticket of an owner that does not sleep.
+const KNOCK_ONLY: u64 = 1 << 63;
 
 /// The side that sleeps.
 pub(super) struct SleepFlag {
     ticket: u64,
+    /// What it says while it looks at the connection: `SPINS` or `AWAKE`.
+    while_looking: u64,
 }
 
 impl SleepFlag {
     pub(super) fn new(ours: &impl Words, may_sleep: bool) -> Self {
-        let ticket = if may_sleep { AWAKE } else { SPINS };
-        ours.store(SLEEP, ticket, Relaxed);
-        Self { ticket }
+        let flag = Self { ticket: AWAKE, while_looking: if may_sleep { AWAKE } else { SPINS } };
+        flag.disarm(ours);
+        flag
     }
 
     /// To be followed by a fence and a last look for work. Returns `true` if the peer had been told
     /// that this side only spins, and so may have a store on its way that no fence covers.
     pub(super) fn arm(&mut self, ours: &impl Words) -> bool {
-        let was_spinning = self.ticket == SPINS;
-        self.ticket = self.ticket.max(AWAKE) + 1;
+        self.ticket += 1;
         ours.store(SLEEP, self.ticket, Relaxed);
-        was_spinning
+        std::mem::replace(&mut self.while_looking, AWAKE) == SPINS
     }
 
-    /// Only after [`arm`](Self::arm).
+    /// No fence covers a frame that is on its way, so the owner has to go on looking for a while.
+    pub(super) fn ask_to_knock(&mut self, ours: &impl Words) {
+        self.ticket += 1;
+        ours.store(SLEEP, self.ticket | KNOCK_ONLY, Relaxed);
+    }
+
     pub(super) fn disarm(&self, ours: &impl Words) {
-        ours.store(SLEEP, AWAKE, Relaxed);
+        ours.store(SLEEP, self.while_looking, Relaxed);
     }
 }
 
@@ -87,24 +98,37 @@ impl HeadStart {
 #[derive(Default)]
 pub(super) struct SleepWatch {
     rung: u64,
+    knocked: u64,
     burst: Burst,
     head_start: HeadStart,
 }
 
 impl SleepWatch {
+    /// Whether the peer finds what was just published with no help.
+    #[inline(always)]
+    pub(super) fn is_spinning(theirs: &impl Words) -> bool {
+        compiler_fence(SeqCst);
+        theirs.load(SLEEP, Relaxed) == SPINS
+    }
+
     /// Only the first store of a burst pays for a fence. The rest still find a peer that is already
-    /// asleep, and [`flush`](Self::flush) finds one that was just dropping off.
+    /// asleep, and [the burst's end](Self::end_burst) finds one that was just dropping off.
     #[inline(always)]
     pub(super) fn published<W: Words>(&mut self, theirs: &W) -> bool {
-        compiler_fence(SeqCst);
-        if theirs.load(SLEEP, Relaxed) == SPINS {
+        if Self::is_spinning(theirs) {
             return false;
         }
         unlikely();
         self.published_to_sleeper(theirs)
     }
 
-    fn published_to_sleeper<W: Words>(&mut self, theirs: &W) -> bool {
+    /// Whether to knock for a frame that was just published.
+    pub(super) fn must_knock(&mut self, theirs: &impl Words) -> bool {
+        let ticket = theirs.load(SLEEP, Relaxed);
+        ticket > AWAKE && std::mem::replace(&mut self.knocked, ticket) != ticket
+    }
+
+    pub(super) fn published_to_sleeper<W: Words>(&mut self, theirs: &W) -> bool {
         if self.burst == Burst::None {
             self.burst = Burst::Fenced;
             W::fence();
@@ -122,18 +146,21 @@ impl SleepWatch {
         self.head_start.is_given
     }
 
+    /// Says whether [`published_burst`](Self::published_burst) is due.
     #[inline(always)]
-    pub(super) fn flush<W: Words>(&mut self, theirs: &W) -> bool {
-        if self.burst == Burst::None || std::mem::take(&mut self.burst) == Burst::Fenced {
-            return false;
-        }
+    pub(super) fn end_burst(&mut self) -> bool {
+        self.burst != Burst::None && std::mem::take(&mut self.burst) == Burst::OwesFence
+    }
+
+    pub(super) fn published_burst<W: Words>(&mut self, theirs: &W) -> bool {
         W::fence();
         self.has_new_ticket(theirs)
     }
 
     fn has_new_ticket(&mut self, theirs: &impl Words) -> bool {
         let ticket = theirs.load(SLEEP, Relaxed);
-        ticket > AWAKE && std::mem::replace(&mut self.rung, ticket) != ticket
+        (AWAKE + 1..KNOCK_ONLY).contains(&ticket)
+            && std::mem::replace(&mut self.rung, ticket) != ticket
     }
 }
 

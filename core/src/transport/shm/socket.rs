@@ -25,9 +25,11 @@ pub(super) const REFUSE: u8 = 2;
 pub(super) const CONFIRM: u8 = 3;
 pub(super) const WINDOW: u8 = 4;
 pub(super) const FAREWELL: u8 = 5;
+/// Since version 2.
+pub(super) const RING: u8 = 6;
 
-/// A segment, a pool, an eventfd and a window.
-const MAX_FILES: usize = 4;
+/// A segment, a pool, an eventfd, a window, the word to knock on and a large ring.
+const MAX_FILES: usize = 6;
 const MAX_PACKET: usize = 256;
 const ANON_INODE_FS_MAGIC: rustix::fs::FsWord = 0x0904_1934;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);

@@ -1,17 +1,22 @@
 //! A connection's data path over shared memory.
 
+mod logs;
+mod rings;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use sidelane_mempool::{Mapping, Pool};
 
 use super::frames::Frames;
-use super::layout::{LINE, Words};
+use super::half::Half;
+use super::knocks::Knocker;
+use super::layout::{LINE, Ring};
 use super::loans::{Borrowings, Lent, PeerPool};
+use super::log::{Invitation, Tail};
 use super::one_sided::{self, Import, Imports};
 use super::pace::Pace;
-use super::probe::Probe;
-use super::ring::{FrameShape, FrameWord, Reader, Writer};
+use super::ring::{FrameShape, FrameWord, Likeness, Reader, Writer};
 use super::segment::{self, Segment, WatchedWord};
 use super::sleep::{SleepFlag, SleepWatch};
 use super::socket::{Doorbells, Socket};
@@ -19,17 +24,22 @@ use crate::base::unlikely;
 use crate::memory::{CPU_ATOMICS, PoolId, Tab, Transfer, check_range};
 use crate::stats::{ConnMeters, QueueProbe};
 use crate::transport::{self, AnyLink, Borrowed, Lease, Local, Offer, Operation, Update};
-use crate::wire::frame::{self, Frame, Grant, Loan};
+use crate::wire::frame::{self, Frame, Grant, Incoming, Loan};
 use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, ConnId, Error, Outcome, Result, Rights, SharedBuf, Window};
+use logs::Detour;
+use rings::Rings;
 
 /// How far ahead the writer takes cache lines back from the reader. Nearer, a burst would catch up
 /// with a line that is still on its way.
 const LOOK_AHEAD: u64 = 16 * LINE as u64;
 
-/// More than a writer sends while its reader spins once.
-const BYTES_IN_A_SPIN: u64 = 256;
+/// Enough for the longest frame under the default settings.
+const MOST_TAKEN_BACK: u64 = 34 * LINE as u64;
+
+/// More than a writer of small messages sends in one cycle of the CPU's counter.
+const BYTES_IN_A_CYCLE: u64 = 4;
 
 const OUTSIDE_THE_POOL: Violation = "a loan lies outside the sender's pool";
 
@@ -38,10 +48,12 @@ pub(crate) struct Link {
     theirs: Segment,
     writer: Writer,
     reader: Reader,
-    /// Those of the frame that began the last batch. If the next is alike, nothing depends on its
-    /// word, so the CPU fetches all of its cache lines at once.
+    /// Those of the frame that began the last batch.
     shape: FrameShape,
     kind: u8,
+    /// The same again, if a frame like that needs nothing done before it is read. Nothing then depends
+    /// on its word, so the CPU fetches both of its cache lines at once.
+    expected: Likeness,
     /// Whether the last frame read was written in a burst.
     is_in_burst: bool,
     pace: Pace,
@@ -51,21 +63,16 @@ pub(crate) struct Link {
     details: Box<Details>,
 }
 
-/// Our half of a link, which is made before the peer's is known.
-pub(super) struct Half {
-    pub(super) segment: Segment,
-    pub(super) sleep_flag: SleepFlag,
-    /// The segment again, as the peer sees it, for threads that look while we write.
-    pub(super) mirror: Arc<Mapping>,
-    /// Under `shm.copy_received`, a private segment whose ring holds one frame.
-    pub(super) scratch: Option<Segment>,
-}
-
 /// What a small message never touches.
 struct Details {
     sleep_flag: SleepFlag,
-    mirror: Arc<Mapping>,
+    rings: Rings,
     doorbells: Doorbells,
+    /// Present if both sides knock.
+    knocker: Option<Knocker>,
+    /// The log that the peer reads, and the way back from the one that this side reads.
+    log: Option<Arc<Tail>>,
+    detour: Option<Detour>,
     lent: Lent,
     borrowings: Borrowings,
     /// The number of the loan that a handler is looking at.
@@ -76,6 +83,7 @@ struct Details {
     transfers: VecDeque<Transfer>,
     /// That of our latest grant, or 0.
     last_generation: u32,
+    has_sent_close: bool,
     is_halted: bool,
     /// Whether each side has said that it holds none of the other's buffers.
     has_peer_hung_up: bool,
@@ -92,11 +100,14 @@ impl Link {
         peer_pool: PeerPool,
         offer: &Offer,
     ) -> Self {
-        let Half { segment: ours, sleep_flag, mirror, scratch } = half;
+        let Half { segment: ours, sleep_flag, mirror, scratch, can_move, first_ring } = half;
         let details = Details {
             sleep_flag,
-            mirror,
+            rings: Rings::new(&ours, mirror, &theirs, can_move),
             doorbells,
+            knocker: None,
+            log: None,
+            detour: None,
             lent: Lent::new(),
             borrowings: Borrowings::default(),
             on_show: None,
@@ -105,24 +116,56 @@ impl Link {
             done: VecDeque::with_capacity(offer.local.settings.operations),
             transfers: VecDeque::new(),
             last_generation: offer.window.is_some().into(),
+            has_sent_close: false,
             is_halted: false,
             has_peer_hung_up: false,
             has_hung_up: false,
             conn: offer.conn,
             local: offer.local.clone(),
         };
-        Self {
+        let mut link = Self {
             writer: Writer::new(&ours),
             reader: Reader::default(),
             ours,
             theirs,
             shape: FrameShape::EMPTY_MESSAGE,
             kind: frame::MESSAGE,
+            expected: Likeness::NONE,
             is_in_burst: false,
             pace: Pace::default(),
             sleep_watch: SleepWatch::default(),
             scratch: scratch.map(Box::new),
             details: Box::new(details),
+        };
+        first_ring.into_iter().for_each(|ring| link.begin_in_our_ring(ring));
+        link
+    }
+
+    pub(super) fn use_knocks(&mut self, knocker: Knocker) {
+        self.details.knocker = Some(knocker);
+    }
+
+    /// Tells a peer that is not spinning on this link of a frame.
+    #[inline(never)]
+    fn announce_frame(&mut self) {
+        if self.sleep_watch.published_to_sleeper(&self.theirs) {
+            self.details.doorbells.ring();
+        }
+        self.knock_if_asked();
+    }
+
+    /// The same for the frames of a burst that no fence has covered yet.
+    #[inline(never)]
+    fn announce_burst(&mut self) {
+        if self.sleep_watch.published_burst(&self.theirs) {
+            self.details.doorbells.ring();
+        }
+        self.knock_if_asked();
+    }
+
+    fn knock_if_asked(&mut self) {
+        if self.sleep_watch.must_knock(&self.theirs) {
+            self.details.knocker.iter().for_each(Knocker::knock);
         }
     }
 
@@ -137,11 +180,12 @@ impl Link {
     /// store then had to wait for one of the others, the reader could take the first back before its word is in it.
     #[inline(always)]
     fn take_lines_back(&self, written: u64) {
-        let (position, mut line) = (self.writer.position(), LINE as u64);
-        self.ours.prefetch_for_writing(position + LOOK_AHEAD);
-        while line < written && line < LOOK_AHEAD {
-            self.ours.prefetch_for_writing(position + line);
-            line += LINE as u64;
+        let position = self.writer.position();
+        self.ours.prefetch_for_writing::<1>(position + LOOK_AHEAD);
+        if written > LINE as u64 {
+            unlikely();
+            let lines = (LINE as u64..written.min(MOST_TAKEN_BACK)).step_by(LINE);
+            lines.for_each(|line| self.ours.prefetch_for_writing::<1>(position + line));
         }
     }
 
@@ -151,8 +195,27 @@ impl Link {
         if !self.theirs.expect(frame) {
             return Err(frame::TOO_LONG);
         }
-        (self.kind, self.shape) = (frame.kind, shape);
+        (self.kind, self.shape, self.expected) = (frame.kind, shape, Likeness::NONE);
+        if let Some(scratch) = &mut self.scratch {
+            scratch.copy_frame(&self.theirs, word.position, frame);
+        } else if shape.has_several_lines() {
+            self.theirs.prefetch_content(word.position, frame.content_len());
+        } else {
+            self.expected = shape.likeness();
+        }
         Ok(())
+    }
+
+    /// The next frame is in other memory.
+    fn start_reading_afresh(&mut self) {
+        // This segment has yet to be told how to cut a frame.
+        self.expected = Likeness::NONE;
+        self.pace.found_nothing(self.reader.position());
+    }
+
+    #[inline]
+    fn give_back_loan(&mut self, number: u8) {
+        self.give_back(usize::from(number / 64), 1 << (number % 64));
     }
 
     /// Gives back the loans whose bits are set in word `at` of the ledger.
@@ -214,14 +277,18 @@ impl transport::Link for Link {
     #[inline(always)]
     fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
         let fits = frame.is_within(self.ours.small_message())
-            && self.writer.fits(&self.ours, &self.theirs, frame.content_len());
+            && (self.writer.fits_at_once(frame.content_len())
+                || self.pass_checkpoint(frame.content_len()));
         if fits { Some(self.ours.content_mut(self.writer.position(), frame)) } else { None }
     }
 
     #[inline(always)]
     fn commit(&mut self, frame: Frame) {
         self.writer.commit(&self.ours, frame);
-        self.wake_peer();
+        if !SleepWatch::is_spinning(&self.theirs) {
+            unlikely();
+            self.announce_frame();
+        }
     }
 
     #[inline(always)]
@@ -229,8 +296,8 @@ impl transport::Link for Link {
         if let Some(written) = self.writer.end_burst() {
             self.take_lines_back(written);
         }
-        if self.sleep_watch.flush(&self.theirs) {
-            self.details.doorbells.ring();
+        if self.sleep_watch.end_burst() {
+            self.announce_burst();
         }
     }
 
@@ -241,7 +308,9 @@ impl transport::Link for Link {
 
     /// The ring keeps room for it.
     fn put_close(&mut self) -> bool {
+        self.seal_log();
         self.commit(Frame::new(frame::CLOSE, 0, 0));
+        self.details.has_sent_close = true;
         true
     }
 
@@ -253,7 +322,7 @@ impl transport::Link for Link {
     #[inline]
     fn reclaim(&mut self, tab: &mut Tab<'_>) {
         if !self.details.lent.is_empty() {
-            self.details.lent.reclaim(&self.theirs, |buf| tab.take_back(buf));
+            self.details.lent.reclaim(&self.theirs, |buf| tab.take_back_from_core(buf));
         }
     }
 
@@ -267,6 +336,25 @@ impl transport::Link for Link {
         self.put(kind, header, &loan.encode());
     }
 
+    /// A peer that knocks has version 2, and reads our memory in place.
+    fn can_read_log(&self) -> bool {
+        self.details.knocker.is_some() && self.details.log.is_none()
+    }
+
+    fn lend_log(&mut self, invitation: Invitation) -> WatchedWord {
+        self.send_into_log(invitation)
+    }
+
+    fn announce_logged(&mut self) {
+        if !SleepWatch::is_spinning(&self.theirs) {
+            self.announce_frame();
+        }
+    }
+
+    fn leave_log(&mut self) {
+        self.seal_log();
+    }
+
     #[inline(always)]
     fn has_frame(&self) -> bool {
         self.reader.look(&self.theirs).is_frame()
@@ -275,18 +363,18 @@ impl transport::Link for Link {
     #[inline(always)]
     fn frames(&mut self) -> Result<Option<Frames<'_>>, Violation> {
         let word = self.reader.look(&self.theirs);
-        if !word.is_shaped(self.shape) {
-            if !word.is_frame() {
-                return Ok(None);
-            }
+        // A peer can write any word, so one that is not trusted must not get by on that alone.
+        let source = if word.is_like(self.expected) && self.scratch.is_none() {
+            &self.theirs
+        } else if word.is_frame() {
             unlikely();
             self.take_shape(word)?;
-        }
-        let mut reader = self.theirs.reader();
-        if let Some(scratch) = &mut self.scratch {
-            reader = scratch.copy_frame(&self.theirs, word.position, word.frame().0);
-        }
-        Ok(Some(Frames { reader, kind: self.kind, shape: self.shape, position: word.position }))
+            self.scratch.as_deref().unwrap_or(&self.theirs)
+        } else {
+            return Ok(None);
+        };
+        let (reader, position) = (source.reader(), word.position);
+        Ok(Some(Frames { reader, kind: self.kind, shape: self.shape, position }))
     }
 
     #[inline(always)]
@@ -317,10 +405,10 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn ran_dry(&mut self) -> Option<u32> {
-        let spins =
+        let cycles =
             self.pace.ran_dry(self.reader.position(), self.writer.position(), self.is_in_burst)?;
         // The writer must not run out of room meanwhile.
-        Some(spins.min((self.theirs.ring() / BYTES_IN_A_SPIN) as u32))
+        Some(cycles.min((self.theirs.ring() / BYTES_IN_A_CYCLE) as u32))
     }
 
     #[inline]
@@ -337,7 +425,7 @@ impl transport::Link for Link {
 
     fn forgo(&mut self, loan: Loan) -> Result<(), Violation> {
         let number = self.details.borrowings.add(loan.key)?;
-        self.give_back(usize::from(number / 64), 1 << (number % 64));
+        self.give_back_loan(number);
         Ok(())
     }
 
@@ -348,7 +436,7 @@ impl transport::Link for Link {
     #[inline]
     fn end_borrow(&mut self) {
         if let Some(number) = self.details.on_show.take() {
-            self.give_back(usize::from(number / 64), 1 << (number % 64));
+            self.give_back_loan(number);
         }
     }
 
@@ -461,6 +549,10 @@ impl transport::Link for Link {
             }
         }
         self.reclaim(tab);
+        if self.writer.fills() > 0 {
+            unlikely();
+            self.move_to_offered_ring();
+        }
         self.writer.check().and(self.details.lent.check()).map_err(CloseReason::Protocol)
     }
 
@@ -469,15 +561,47 @@ impl transport::Link for Link {
         !self.details.lent.is_empty() || !self.details.transfers.is_empty()
     }
 
+    #[inline]
+    fn shows_what_it_awaits(&self) -> bool {
+        self.details.transfers.is_empty() && self.details.lent.check().is_ok()
+    }
+
+    fn needs_ticks(&self) -> bool {
+        self.has_filled_small_ring()
+    }
+
+    fn tick(&mut self, now: u64, _polled: u64) -> Result<(), CloseReason> {
+        self.review_ring(now);
+        Ok(())
+    }
+
+    fn take_move(&mut self, frame: Incoming<'_>) -> Result<(), Violation> {
+        match frame.kind {
+            frame::JOIN => self.enter_log(frame),
+            frame::LEAVE if self.come_back_from_log() => Ok(()),
+            frame::MOVE if self.details.detour.is_none() => self.follow_peer(),
+            _ => Err("a frame says to go on where it cannot"),
+        }
+    }
+
+    #[inline]
     fn has_unreported_work(&self) -> bool {
         self.details.lent.has_returns(&self.theirs) || !self.details.transfers.is_empty()
     }
 
-    fn watch(&self, word: &mut WatchedWord) {
+    fn ask_to_knock(&mut self) {
+        if self.details.knocker.is_some() {
+            self.details.sleep_flag.ask_to_knock(&self.ours);
+        }
+    }
+
+    fn watch(&self, word: &mut WatchedWord) -> bool {
         let position = self.reader.position();
-        if FrameWord::new(word.watch(&self.theirs, position), position).is_frame() {
+        let has_frame = FrameWord::new(word.watch(&self.theirs, position), position).is_frame();
+        if has_frame {
             word.fix(true);
         }
+        has_frame || self.details.knocker.is_none()
     }
 
     fn disarm(&mut self) {
@@ -491,11 +615,13 @@ impl transport::Link for Link {
 
     /// Nothing is ever in flight.
     fn halt(&mut self) {
+        self.seal_log();
         self.details.is_halted = true;
     }
 
     /// Kept messages hold the socket open, so its hang-up could come much later.
     fn close(&mut self) {
+        self.seal_log();
         if self.details.last_generation > 0 {
             (0..WindowKey::SLOTS as u8).for_each(|slot| self.withdraw(slot));
         }
@@ -504,6 +630,7 @@ impl transport::Link for Link {
 
     /// Closed is not dead: a live peer may be reading a lent buffer, or be in the middle of a write.
     fn must_linger(&mut self) -> bool {
+        self.come_back_from_log();
         let details = &mut *self.details;
         if !details.borrowings.is_empty() {
             return true;
@@ -519,7 +646,7 @@ impl transport::Link for Link {
     }
 
     fn backlog(&self) -> Option<u64> {
-        self.writer.backlog(&self.theirs)
+        self.writer.backlog(&self.theirs).filter(|read| !self.is_only_moving(*read))
     }
 
     fn untaken_bytes(&self) -> usize {
@@ -533,12 +660,12 @@ impl transport::Link for Link {
     }
 
     fn probe(&self) -> Option<Box<dyn QueueProbe>> {
-        let ours = self.ours.view_through(self.details.mirror.clone());
-        Some(Box::new(Probe { ours, theirs: self.theirs.view() }))
+        Some(Box::new(self.details.rings.probe.clone()))
     }
 
     fn jam(&mut self, pool: PoolId, is_jammed: bool) {
         if self.details.peer_pool.id == pool {
+            self.seal_log();
             self.writer.jam(is_jammed);
         }
     }
