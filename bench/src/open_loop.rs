@@ -118,10 +118,12 @@ impl OpenLoop {
     /// Notes that the message with this number has been answered. Call it once for each.
     #[inline(always)]
     pub fn complete(&mut self, number: u64) {
-        if self.untimed.len() == MAX_UNTIMED {
+        self.untimed.push(number);
+        // The last that is awaited holds no other up by reading the clock.
+        let is_last = self.schedule.as_ref().is_some_and(|plan| number + 1 == plan.sent);
+        if is_last || self.untimed.len() == MAX_UNTIMED {
             self.time_answers(self.clock.now());
         }
-        self.untimed.push(number);
     }
 
     /// Whether every message has been answered, or the time to catch up has passed. That is a

@@ -40,6 +40,9 @@ pub struct Options {
     /// Send one way
     #[arg(long)]
     pub stream: bool,
+    /// Publish, or as the server be so many subscribers
+    #[arg(long, conflicts_with = "stream")]
+    pub subscribers: Option<usize>,
     /// Over TCP, sleep while there is nothing to do
     #[arg(long)]
     pub sleep: bool,

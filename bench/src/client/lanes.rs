@@ -107,6 +107,25 @@ impl Lanes {
         true
     }
 
+    /// Sends up to `most` messages that get no answer, and returns how many.
+    #[inline(never)]
+    pub(super) fn send_in_turn(&mut self, cx: &mut Context<'_>, most: u64) -> u64 {
+        let (pattern, mut left) = (self.pattern, most as usize);
+        while left > 0 {
+            let (first, end) = (self.next, self.all.len().min(self.next + left));
+            for (at, lane) in self.all[first..end].iter_mut().enumerate() {
+                if let Err(error) = send_payload(cx, lane.conn, pattern, lane.issued + 1) {
+                    self.next = first + at;
+                    self.refused(cx, error);
+                    return most - (left - at) as u64;
+                }
+                lane.issued += 1;
+            }
+            (self.next, left) = (if end < self.all.len() { end } else { 0 }, left - (end - first));
+        }
+        most
+    }
+
     /// As `issue`, for a driver that keeps its own limit on one lane.
     #[inline(always)]
     pub(super) fn issue_on(&mut self, cx: &mut Context<'_>, place: usize) -> bool {

@@ -65,6 +65,8 @@ impl Driver for Stream {
         let is_plain = lanes.all.len() == 1 && !lanes.is_blocked;
         if is_plain && is_send {
             self.issued = send_burst::<false>(cx, lanes, until);
+        } else if is_send && !lanes.is_blocked {
+            self.issued += lanes.send_in_turn(cx, until - before);
         } else if is_plain && lanes.terms.op == Op::Call {
             let until = until.min(self.completed.saturating_add(self.most_in_flight));
             self.issued = send_burst::<true>(cx, lanes, until);

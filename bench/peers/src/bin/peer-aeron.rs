@@ -118,20 +118,33 @@ fn main() -> Result<()> {
         aeron.main_do_work()?;
         Ok(adding.poll()?)
     })?;
-    let adding =
-        aeron.async_add_subscription(c"aeron:ipc", theirs, Handlers::NONE, Handlers::NONE)?;
-    let subscription = wait_for("the subscription", || {
-        aeron.main_do_work()?;
-        Ok(adding.poll()?)
-    })?;
-    let image = wait_for("the other side", || {
-        aeron.main_do_work()?;
-        Ok(subscription.image_at_index(0).filter(|_| publication.is_connected()))
-    })?;
+    let subscribe = || {
+        let adding =
+            aeron.async_add_subscription(c"aeron:ipc", theirs, Handlers::NONE, Handlers::NONE)?;
+        let subscription = wait_for("the subscription", || {
+            aeron.main_do_work()?;
+            Ok(adding.poll()?)
+        })?;
+        let image = wait_for("the other side", || {
+            aeron.main_do_work()?;
+            Ok(subscription.image_at_index(0).filter(|_| publication.is_connected()))
+        })?;
+        anyhow::Ok((subscription, image))
+    };
+    let (_subscription, image) = subscribe()?;
 
     let (about, size) = (format!("version {}", Aeron::version_text()), peer.size);
-    if size + FRAME_HEADER <= MTU {
-        let claim = AeronBufferClaim::new_zeroed_on_stack();
+    let claim = AeronBufferClaim::new_zeroed_on_stack();
+    if let Some(count) = peer.subscribers.filter(|_| peer.server) {
+        let (_subscriptions, images): (Vec<_>, Vec<_>) =
+            (1..count).map(|_| subscribe()).collect::<Result<_>>()?;
+        peer.run_subscribers(images.into_iter().chain([image]).map(Frames).collect(), &about)
+    } else if peer.subscribers.is_some() {
+        let mut claimer = Claimer { publication, claim };
+        let publish =
+            |message: &[u8], _| claimer.try_send(size, |space| space.copy_from_slice(message));
+        peer.run_publisher(publish, &about)
+    } else if size + FRAME_HEADER <= MTU {
         peer.run((Claimer { publication, claim }, Frames(image)), &about)
     } else {
         let offerer = Offerer { publication, buffer: vec![1; size], is_filled: false };

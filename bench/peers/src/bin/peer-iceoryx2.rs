@@ -29,6 +29,7 @@ struct Settings {
 
 struct Outlet {
     publisher: Publisher<ipc::Service, [u8], ()>,
+    subscribers: usize,
     loans_ahead: bool,
     next: Option<SampleMutUninit<ipc::Service, [MaybeUninit<u8>], ()>>,
 }
@@ -47,7 +48,8 @@ impl Sender for Outlet {
         // every payload twice.
         let mut sample = unsafe { self.next.take().unwrap_or_else(loan).assume_init() };
         fill(sample.payload_mut());
-        assert!(sample.send().expect("a sample can be sent") == 1, "nobody subscribes");
+        let reached = sample.send().expect("a sample can be sent");
+        assert!(reached == self.subscribers, "a subscriber is missing");
         if self.loans_ahead {
             self.next = Some(loan());
         }
@@ -81,22 +83,25 @@ fn main() -> Result<()> {
         .config(&config)
         .signal_handling_mode(SignalHandlingMode::Disabled)
         .create::<ipc::Service>()?;
-    let service = |name: &str| -> Result<_> {
+    let service = |name: &str, subscribers| -> Result<_> {
         Ok(node
             .service_builder(&name.try_into()?)
             .publish_subscribe::<[u8]>()
             .payload_alignment(Alignment::new(alignment).context("not a power of two")?)
             .max_publishers(1)
-            .max_subscribers(1)
+            .max_subscribers(subscribers)
             .history_size(0)
             .subscriber_max_buffer_size(queue)
             .subscriber_max_borrowed_samples(1)
             .enable_safe_overflow(false)
             .open_or_create()?)
     };
-    let (questions, answers) = (service("questions")?, service("answers")?);
+    let count = peer.subscribers.unwrap_or(1);
+    let (questions, answers) = (service("questions", count)?, service("answers", 1)?);
+    let (our_readers, their_readers) = if peer.server { (1, count) } else { (count, 1) };
     let (ours, theirs) = if peer.server { (answers, questions) } else { (questions, answers) };
-    let subscriber = theirs.subscriber_builder().create()?;
+    let subscribers = (0..their_readers).map(|_| theirs.subscriber_builder().create());
+    let subscribers = subscribers.collect::<Result<Vec<_>, _>>()?;
     let publisher = ours
         .publisher_builder()
         .initial_max_slice_len(peer.size)
@@ -104,14 +109,27 @@ fn main() -> Result<()> {
         .backpressure_strategy(BackpressureStrategy::RetryUntilDelivered)
         .create()?;
     wait_for("the other side", || {
-        let is_complete = ours.dynamic_config().number_of_subscribers() == 1
+        let is_complete = ours.dynamic_config().number_of_subscribers() == our_readers
             && theirs.dynamic_config().number_of_publishers() == 1;
         Ok(is_complete.then_some(()))
     })?;
     publisher.update_connections()?;
-    subscriber.update_connections()?;
+    subscribers.iter().try_for_each(Subscriber::update_connections)?;
 
-    let outlet = Outlet { publisher, loans_ahead: loan_ahead, next: None };
-    let inlet = Inlet { subscriber, limit: if peer.stream { POLL_LIMIT } else { 1 } };
-    peer.run((outlet, inlet), concat!("version ", env!("ICEORYX2_VERSION")))
+    let mut outlet =
+        Outlet { publisher, subscribers: our_readers, loans_ahead: loan_ahead, next: None };
+    let limit = if peer.stream { POLL_LIMIT } else { 1 };
+    let mut inlets =
+        Vec::from_iter(subscribers.into_iter().map(|subscriber| Inlet { subscriber, limit }));
+    let about = concat!("version ", env!("ICEORYX2_VERSION"));
+    match peer.subscribers {
+        None => peer.run((outlet, inlets.remove(0)), about),
+        Some(_) if peer.server => peer.run_subscribers(inlets, about),
+        Some(_) => {
+            let publish = |message: &[u8], _| {
+                outlet.try_send(peer.size, |space| space.copy_from_slice(message))
+            };
+            peer.run_publisher(publish, about)
+        }
+    }
 }

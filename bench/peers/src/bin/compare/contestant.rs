@@ -77,6 +77,7 @@ impl Contestant {
             (_, Work::RoundTrip { .. } | Work::Stream) => true,
             (Self::Floor | Self::Iceoryx2, Work::Stamped { .. }) => true,
             (Self::Floor | Self::Aeron, Work::Paced { .. }) => true,
+            (Self::Aeron | Self::Iceoryx2, Work::Publish { .. }) => work.verifies(),
             (Self::Tcp, Work::FirstMessage) => true,
             _ => false,
         }
@@ -106,6 +107,7 @@ impl Contestant {
                 return vec![format!("--term {term} --nap 200us")];
             }
             (Self::Iceoryx2, Work::Stream) => &["--queue 16384 --pauses 64"],
+            (Self::Iceoryx2, Work::Publish { .. }) => &["--queue 256 --alignment 64"],
             (Self::Iceoryx2, _) => &["--loan-ahead --alignment 64"],
             (Self::Tcp, Work::Stream) => &["", "--nagle"],
             _ => &[""],

@@ -47,7 +47,9 @@ fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
     let (work, contestant) = (turn.entry.work, turn.entry.contestant);
     let name = match work {
         Work::Sleeping { .. } => "tokio".to_owned(),
-        Work::Publish { .. } => "fanout".to_owned(),
+        _ if work.subscribers().is_some() && contestant == Contestant::Sidelane => {
+            "fanout".to_owned()
+        }
         Work::Tcp(tcp::Work::EncryptedBulk) => "rustls".to_owned(),
         _ if contestant == Contestant::Bare => "tcp".to_owned(),
         _ if contestant == Contestant::OmqThread => "omq".to_owned(),
@@ -70,6 +72,7 @@ fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
     command.args(is_server.then_some("--server"));
     command.args(work.verifies().then_some("--verify"));
     command.args(work.is_one_way().then_some("--stream"));
+    command.args(work.subscribers().map(|count| format!("--subscribers={count}")));
     command.args(work.rate().map(|rate| format!("--rate={rate}")));
     command
 }

@@ -17,6 +17,14 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     Some((values[(values.len() - 1) / 2] + upper) / 2.0)
 }
 
+/// Half the distance between the quartiles, as a share of the median. One value has none.
+pub fn spread(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    let last = values.len().checked_sub(1).filter(|last| *last > 0)?;
+    Some((values[last - last / 4] - values[last / 4]) / 2.0 / median(values)?)
+}
+
 /// The larger over the smaller.
 pub fn factor(one: f64, other: f64) -> f64 {
     (one / other).max(other / one)
@@ -64,7 +72,7 @@ pub fn classify(floors: &[f64], readings: [f64; 2]) -> Option<usize> {
 mod tests {
     use super::*;
 
-    fn spread(low: f64, high: f64, count: u32) -> impl Iterator<Item = f64> {
+    fn evenly(low: f64, high: f64, count: u32) -> impl Iterator<Item = f64> {
         (0..count).map(move |step| low + (high - low) * f64::from(step) / f64::from(count))
     }
 
@@ -76,9 +84,16 @@ mod tests {
     }
 
     #[test]
+    fn a_spread_leaves_out_the_outer_quarters_once_there_are_five_rounds() {
+        assert_eq!(spread([100.0]), None);
+        assert_eq!(spread([110.0, 90.0]), Some(0.1));
+        assert_eq!(spread([900.0, 105.0, 100.0, 95.0, 1.0]), Some(0.05));
+    }
+
+    #[test]
     fn three_placements_are_found_despite_strays_between_them() {
-        let readings = spread(60.0, 75.0, 20).chain(spread(104.0, 118.0, 100));
-        let readings = readings.chain(spread(480.0, 590.0, 40)).chain([82.0, 90.0, 250.0, 3000.0]);
+        let readings = evenly(60.0, 75.0, 20).chain(evenly(104.0, 118.0, 100));
+        let readings = readings.chain(evenly(480.0, 590.0, 40)).chain([82.0, 90.0, 250.0, 3000.0]);
         let floors = cluster(readings.collect());
         assert_eq!(floors.len(), 3, "{floors:?}");
         let classes = [61.0, 74.0, 110.0, 585.0, 250.0].map(|at| classify(&floors, [at, at]));
@@ -87,7 +102,7 @@ mod tests {
 
     #[test]
     fn a_steady_machine_has_one_placement() {
-        assert_eq!(cluster(spread(190.0, 225.0, 50).collect()).len(), 1);
+        assert_eq!(cluster(evenly(190.0, 225.0, 50).collect()).len(), 1);
         assert_eq!(cluster(vec![40.0]), [40.0]);
         assert!(cluster(Vec::new()).is_empty());
     }

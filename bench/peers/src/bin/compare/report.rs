@@ -70,7 +70,8 @@ fn row(summary: &Summary<'_>, scope: Scope) -> Vec<String> {
         let mut failed = summary.results.failures.iter().map(|(entry, _)| entry);
         let cell = if let Some(best) = summary.figures(contestant, scope).first() {
             counts.push(best.rounds);
-            show(scope.metric, best.median)
+            let spread = best.spread.map(|spread| format!(" ±{:.0}%", 100.0 * spread));
+            show(scope.metric, best.median) + &spread.unwrap_or_default()
         } else if failed.any(|entry| (entry.contestant, entry.work) == (contestant, scope.work)) {
             "missing".to_owned()
         } else {
@@ -132,12 +133,14 @@ fn legend(summary: &Summary<'_>) -> Vec<String> {
         format!(
             "A placement is named by its 32 B floor, read before and after every round. Of {} \
              rounds, {} were dropped because it moved. Where there are three placements, the \
-             targets are meant for the middle one.",
+             targets are meant for the middle one, but those against peers for sizes and the \
+             one-way rate hold in each.",
             results.rounds.len(),
             summary.dropped()
         ),
-        "A figure is the median over the rounds kept, and a round trip is a mean unless it says \
-         otherwise. Rounds at 1,000/s, and those that sleep, have no one placement, so all are kept."
+        "A figure is the median over the rounds kept, ± half the distance between their quartiles. \
+         A round trip is a mean unless it says otherwise. Rounds at 1,000/s, and those that sleep, \
+         have no one placement, so all are kept."
             .to_owned(),
     ];
     for (contestant, about) in &results.contestants {

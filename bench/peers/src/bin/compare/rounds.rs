@@ -138,7 +138,9 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
         let missing = options.missing.iter().find(|(named, _)| *named == entry.contestant);
         let outcome = match (missing, entry.contestant) {
             (Some((_, why)), _) => Err(anyhow!("{why}")),
-            _ if matches!(entry.work, Work::Sleeping { .. } | Work::Publish { .. }) => {
+            _ if matches!(entry.work, Work::Sleeping { .. })
+                || entry.work.subscribers().is_some() =>
+            {
                 driven::round(turn)
             }
             (_, Contestant::Sidelane) => match entry.work {

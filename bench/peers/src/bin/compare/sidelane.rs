@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::host::Host;
 use crate::process::{Process, Scratch};
 use crate::rounds::{Outcome, Turn};
-use crate::work::{CONNECTIONS, Work};
+use crate::work::{CONNECTIONS, Metric, Work};
 
 /// A run that starts its own server, over shared memory.
 pub fn bench(host: &Host, scratch: &Scratch, mode: &str) -> Command {
@@ -29,15 +29,15 @@ pub fn figures(run: &mut Process) -> Result<Value> {
 
 pub fn round(turn: Turn<'_>) -> Result<Outcome> {
     let (scratch, work) = (Scratch::new()?, turn.entry.work);
-    let mode = if matches!(work, Work::Stream | Work::PipelinedCalls) { "rate" } else { "latency" };
+    let mode = if work.metrics() == [Metric::Rate] { "rate" } else { "latency" };
     let mut command = bench(turn.host, &scratch, mode);
     command.arg(format!("--size={}", work.size()));
     command.arg(format!("--duration={}ms", turn.milliseconds));
+    command.arg(format!("--connections={}", work.connections()));
     command.args(work.verifies().then_some("--verify"));
     command.args(work.rate().map(|rate| format!("--rate={rate}")));
     command.args(match work {
         Work::BesideIdle => Some(format!("--idle-connections={CONNECTIONS}")),
-        Work::FirstMessage => Some(format!("--connections={CONNECTIONS}")),
         Work::Call | Work::PipelinedCalls => Some("--op=call".to_owned()),
         _ => None,
     });

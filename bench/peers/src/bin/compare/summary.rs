@@ -1,7 +1,7 @@
 //! From raw rounds to a median for each contestant, piece of work and placement.
 
 use crate::contestant::Contestant;
-use crate::placement::{classify, cluster, median, steady};
+use crate::placement::{classify, cluster, median, spread, steady};
 use crate::rounds::{Results, Round};
 use crate::work::{Metric, Work};
 
@@ -24,6 +24,7 @@ pub struct Scope {
 
 pub struct Figure<'a> {
     pub median: f64,
+    pub spread: Option<f64>,
     pub rounds: usize,
     pub settings: &'a str,
 }
@@ -57,7 +58,8 @@ impl<'a> Summary<'a> {
         let figure = |alike: &[&'a Round]| {
             let values = alike.iter().filter_map(|round| scope.metric.read(&round.figures));
             let settings = &alike[0].entry.settings;
-            Some(Figure { median: median(values)?, rounds: alike.len(), settings })
+            let (median, spread) = (median(values.clone())?, spread(values));
+            Some(Figure { median, spread, rounds: alike.len(), settings })
         };
         let by_settings = rounds.chunk_by(|one, next| one.entry.settings == next.entry.settings);
         let mut figures: Vec<_> = by_settings.filter_map(figure).collect();
@@ -74,9 +76,11 @@ impl<'a> Summary<'a> {
         if (scope.work, scope.metric) != (Work::SMALL_ROUND_TRIP, Metric::Mean) {
             return None;
         }
-        let (median, rounds) =
-            (*self.floors.get(scope.placement?)?, self.rounds_in(scope.placement));
-        Some(Figure { median, rounds: rounds.count(), settings: "the placement probe" })
+        let median = *self.floors.get(scope.placement?)?;
+        let readings = self.rounds_in(scope.placement).filter_map(|round| steady(round.floor_ns));
+        let readings: Vec<_> = readings.collect();
+        let (rounds, settings) = (readings.len(), "the placement probe");
+        Some(Figure { median, spread: spread(readings), rounds, settings })
     }
 
     pub fn best(&self, contestant: Contestant, scope: Scope) -> Option<f64> {

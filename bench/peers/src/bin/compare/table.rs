@@ -17,12 +17,13 @@ pub struct Check {
     bound: Bound,
     unit: String,
     value: Option<f64>,
-    is_proven: bool,
+    /// Why the figures can show it to be missed, but not to be met.
+    doubt: Option<&'static str>,
 }
 
 impl Check {
     pub fn new(bound: Bound, unit: &str, value: Option<f64>) -> Self {
-        Self { bound, unit: unit.to_owned(), value, is_proven: true }
+        Self { bound, unit: unit.to_owned(), value, doubt: None }
     }
 
     pub fn ratio(bound: Bound, other: &str, ratio: Option<f64>) -> Self {
@@ -33,9 +34,8 @@ impl Check {
         Self::new(Bound::AtMost(most), " MiB", bytes.map(|bytes| bytes / MIB))
     }
 
-    /// One that the figures can show to be missed, but not to be met.
-    pub fn unproven(self) -> Self {
-        Self { is_proven: false, ..self }
+    pub fn unproven(self, doubt: &'static str) -> Self {
+        Self { doubt: self.doubt.or(Some(doubt)), ..self }
     }
 }
 
@@ -49,11 +49,8 @@ impl fmt::Display for Check {
         };
         write!(out, "{sign} {limit}{}: ", self.unit)?;
         let Some(value) = self.value else { return write!(out, "no figure") };
-        let verdict = match (holds(&value, &limit), self.is_proven) {
-            (false, _) => "**missed**",
-            (true, true) => "met",
-            (true, false) => "but a peer has no figure",
-        };
+        let verdict =
+            if holds(&value, &limit) { self.doubt.unwrap_or("met") } else { "**missed**" };
         let shown = if (0.1..1.0).contains(&value) { format!("{value:.2}") } else { number(value) };
         write!(out, "{shown}, {verdict}")
     }

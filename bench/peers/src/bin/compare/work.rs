@@ -7,34 +7,38 @@ use crate::options::{Options, Transport};
 use crate::tcp;
 
 pub const SMALL: usize = 32;
+const KIB: usize = 1 << 10;
 pub const LARGE: usize = 1 << 20;
 pub const LARGEST: usize = 16 << 20;
 pub const CONNECTIONS: u64 = 1000;
+const MORE_CONNECTIONS: u64 = 4000;
+const STREAMS: u64 = 64;
 pub const SLOW_RATE: u64 = 1000;
-const FAST_RATE: u64 = 1_000_000;
+const MODERATE_RATE: u64 = 100_000;
+pub const FAST_RATE: u64 = 1_000_000;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Group {
     /// 32 B round trip. For rdma: send, write and read
     RoundTrip,
-    /// 32 B one way. For rdma: posts, signalled completions and the bytes in flight
+    /// 32 B one way, on one connection and round 64. For rdma: posts, signalled completions and the bytes in flight
     Rate,
     /// 1 MiB round trip, every byte written and read. For rdma: write bandwidth, READs for 4 and 8
     /// KiB, and posts for scattered pieces. For tcp: 1 MiB one way
     Large,
     /// 1 MiB and 16 MiB round trips, only stamped
     Stamped,
-    /// p99 and p99.9 of 32 B at 1,000 and at 1,000,000 a second
+    /// p50, p99 and p99.9 of 32 B at 1,000, 100,000 and 1,000,000 a second
     Tail,
     /// Round trips of every size, written and read
     Sweep,
-    /// Round trips beside 1,000 idle connections, and on one of them. For tcp: beside 4,000
+    /// Round trips beside 1,000 idle connections, and on one of 1,000 and of 4,000. For tcp: beside 4,000
     Idle,
     /// 32 B calls, one at a time and pipelined
     Calls,
     /// 32 B round trip between sleeping Tokio tasks
     Tokio,
-    /// The cost of publishing 1 KiB and 1 MiB to eight subscribers
+    /// The cost of publishing 32 B and 1 KiB to one subscriber and to eight, and 1 MiB to eight
     Fanout,
     /// Memory for many connections, and for a long run. For tcp: for each idle connection
     Memory,
@@ -54,6 +58,8 @@ pub enum Work {
         size: usize,
     },
     Stream,
+    /// One way, with each message on the next connection.
+    RoundRobin,
     Stamped {
         size: usize,
     },
@@ -63,12 +69,16 @@ pub enum Work {
     },
     BesideIdle,
     FirstMessage,
+    FirstAmongMore,
     Call,
     PipelinedCalls,
     Sleeping {
         shares_core: bool,
     },
     Publish {
+        size: usize,
+    },
+    PublishToOne {
         size: usize,
     },
     Tcp(tcp::Work),
@@ -88,7 +98,7 @@ pub enum Metric {
 
 impl Work {
     pub const SMALL_ROUND_TRIP: Self = Self::RoundTrip { size: SMALL };
-    pub const SMALL_PUBLISH: Self = Self::Publish { size: 1 << 10 };
+    pub const SMALL_PUBLISH: Self = Self::Publish { size: KIB };
 
     /// What the options ask for, with the work that its targets are held against.
     pub fn chosen(options: &Options) -> Vec<Self> {
@@ -98,18 +108,23 @@ impl Work {
         let sweep = options.sizes.iter().map(|&size| Self::RoundTrip { size }).collect();
         let groups = [
             (Group::RoundTrip, vec![Self::SMALL_ROUND_TRIP]),
-            (Group::Rate, vec![Self::Stream]),
+            (Group::Rate, vec![Self::Stream, Self::RoundRobin]),
             (Group::Large, vec![Self::RoundTrip { size: LARGE }]),
             (Group::Stamped, vec![Self::SMALL_ROUND_TRIP]),
             (Group::Stamped, [LARGE, LARGEST].map(|size| Self::Stamped { size }).into()),
-            (Group::Tail, [SLOW_RATE, FAST_RATE].map(|rate| Self::Paced { rate }).into()),
-            (Group::Idle, vec![Self::SMALL_ROUND_TRIP, Self::BesideIdle, Self::FirstMessage]),
+            (
+                Group::Tail,
+                [SLOW_RATE, MODERATE_RATE, FAST_RATE].map(|rate| Self::Paced { rate }).into(),
+            ),
+            (Group::Idle, vec![Self::SMALL_ROUND_TRIP, Self::BesideIdle]),
+            (Group::Idle, vec![Self::FirstMessage, Self::FirstAmongMore]),
             (
                 Group::Calls,
                 vec![Self::SMALL_ROUND_TRIP, Self::Stream, Self::Call, Self::PipelinedCalls],
             ),
             (Group::Tokio, [false, true].map(|shares_core| Self::Sleeping { shares_core }).into()),
-            (Group::Fanout, vec![Self::SMALL_PUBLISH, Self::Publish { size: LARGE }]),
+            (Group::Fanout, [SMALL, KIB].map(|size| Self::PublishToOne { size }).into()),
+            (Group::Fanout, [SMALL, KIB, LARGE].map(|size| Self::Publish { size }).into()),
             (Group::Sweep, sweep),
         ];
         let mut chosen = Vec::new();
@@ -126,6 +141,7 @@ impl Work {
     pub fn size(self) -> usize {
         match self {
             Self::RoundTrip { size } | Self::Stamped { size } | Self::Publish { size } => size,
+            Self::PublishToOne { size } => size,
             Self::Tcp(work) => work.size(),
             _ => SMALL,
         }
@@ -135,14 +151,35 @@ impl Work {
         self != Self::PipelinedCalls && self.metrics()[0].is_better_higher()
     }
 
+    /// Those that carry its traffic.
+    pub fn connections(self) -> u64 {
+        match self {
+            Self::RoundRobin => STREAMS,
+            Self::FirstMessage => CONNECTIONS,
+            Self::FirstAmongMore => MORE_CONNECTIONS,
+            _ => 1,
+        }
+    }
+
     pub fn verifies(self) -> bool {
-        matches!(self, Self::RoundTrip { .. })
+        matches!(
+            self,
+            Self::RoundTrip { .. } | Self::Publish { size: ..=KIB } | Self::PublishToOne { .. }
+        )
+    }
+
+    pub fn subscribers(self) -> Option<usize> {
+        match self {
+            Self::Publish { .. } => Some(8),
+            Self::PublishToOne { .. } => Some(1),
+            _ => None,
+        }
     }
 
     pub fn rate(self) -> Option<u64> {
         match self {
             Self::Paced { rate } => Some(rate),
-            Self::FirstMessage => Some(SLOW_RATE),
+            Self::FirstMessage | Self::FirstAmongMore => Some(SLOW_RATE),
             _ => None,
         }
     }
@@ -152,7 +189,7 @@ impl Work {
             Self::Paced { rate: SLOW_RATE } => 3000,
             Self::Paced { .. } => 200,
             // One message for each connection.
-            Self::FirstMessage => 1000 * CONNECTIONS / SLOW_RATE,
+            Self::FirstMessage | Self::FirstAmongMore => 1000 * self.connections() / SLOW_RATE,
             _ => closed_loop,
         }
     }
@@ -169,6 +206,7 @@ impl Work {
         matches!(
             self,
             Self::Stream
+                | Self::RoundRobin
                 | Self::RoundTrip { size: SMALL | LARGE }
                 | Self::Call
                 | Self::Sleeping { shares_core: false }
@@ -177,9 +215,9 @@ impl Work {
 
     pub fn metrics(self) -> &'static [Metric] {
         match self {
-            Self::Stream | Self::PipelinedCalls => &[Metric::Rate],
+            Self::Stream | Self::RoundRobin | Self::PipelinedCalls => &[Metric::Rate],
             Self::Paced { .. } => &[Metric::P50, Metric::P99, Metric::P99_9],
-            Self::FirstMessage => &[Metric::P50],
+            Self::FirstMessage | Self::FirstAmongMore => &[Metric::P50],
             Self::Tcp(work) => work.metrics(),
             _ => &[Metric::Mean],
         }
@@ -191,12 +229,12 @@ impl Work {
             Self::RoundTrip { .. } => format!("{size} round trip"),
             Self::Stream => format!("{size} one way"),
             Self::Stamped { .. } => format!("{size} round trip, only stamped"),
-            Self::Paced { rate } => {
-                let rate = if rate == SLOW_RATE { "1,000" } else { "1,000,000" };
-                format!("{size} at {rate}/s, {}", metric.name())
-            }
+            Self::RoundRobin => format!("{size} one way, round {STREAMS} connections"),
+            Self::Paced { rate } => format!("{size} at {}/s, {}", with_commas(rate), metric.name()),
             Self::BesideIdle => format!("{size} round trip beside 1,000 idle connections"),
-            Self::FirstMessage => format!("First {size} on an idle one of 1,000, p50"),
+            Self::FirstMessage | Self::FirstAmongMore => {
+                format!("First {size} on an idle one of {}, p50", with_commas(self.connections()))
+            }
             Self::Call => format!("{size} call and response"),
             Self::PipelinedCalls => format!("{size} calls, 1,024 in flight"),
             Self::Sleeping { shares_core } => {
@@ -204,8 +242,10 @@ impl Work {
                 format!("{size} round trip, sleeping Tokio tasks on {cores}")
             }
             Self::Publish { .. } => {
-                format!("Publishing {size}, only stamped, to eight: the publisher's time")
+                let stamped = if self.verifies() { "" } else { ", only stamped," };
+                format!("Publishing {size}{stamped} to eight: the publisher's time")
             }
+            Self::PublishToOne { .. } => format!("Publishing {size} to one: the publisher's time"),
             Self::Tcp(work) => work.title().to_owned(),
         }
     }
@@ -234,6 +274,13 @@ impl Metric {
             Self::Bandwidth => Self::Rate.read(figures).map(|rate| rate * LARGE as f64),
             _ => figures["round_trip_ns"][self.name().replace('.', "_")].as_f64(),
         }
+    }
+}
+
+fn with_commas(number: u64) -> String {
+    match number {
+        ..1000 => number.to_string(),
+        _ => format!("{},{:03}", with_commas(number / 1000), number % 1000),
     }
 }
 
