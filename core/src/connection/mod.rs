@@ -57,6 +57,8 @@ pub(crate) struct Connections {
     /// set to 0 when a handler does something that may stand in the next message's way.
     run_limit: usize,
     schedule: Schedule,
+    /// Not if its thread has other work to do meanwhile.
+    pub(crate) may_rest: bool,
     /// Events other than received frames, in order.
     pub(crate) events: VecDeque<Event<'static>>,
     pub(crate) timing: Timing,
@@ -77,6 +79,7 @@ impl Connections {
             slots: Vec::new(),
             run_limit: 0,
             schedule: Schedule::default(),
+            may_rest: true,
             events: VecDeque::with_capacity(settings.operations + 64),
             timing: Timing::new(endpoint.board.meters.clone()),
             account,

@@ -197,6 +197,7 @@ fn serve<L: Link, H: Host>(host: &mut H, index: usize, handler: &mut impl Handle
         }
         link.flush();
         if batch.flow == Flow::Streaming
+            && connections.may_rest
             && let Some(cycles) = link.ran_dry()
         {
             connections.schedule.resting = Some((index, cycles));

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::listen::BoundTarget;
 use super::lockstep::Turn;
+use super::messages::Command;
 use super::pins::PinnedWorkers;
 use super::session::Session;
 use super::{Commands, EndpointRef, Notice, TICK};
@@ -42,6 +43,8 @@ pub(crate) struct Controller {
     pub(super) setups: Setups,
     pub(super) endpoints: Vec<Arc<EndpointRef>>,
     next_tick: Option<Instant>,
+    /// Each with when it is due.
+    postponed: Vec<(Instant, Command)>,
     pub(super) pinned: PinnedWorkers,
     stat_server: Option<StatServer>,
     pub(super) is_stopping: bool,
@@ -57,6 +60,7 @@ impl Controller {
             setups: Setups(transport::setups(&epoll, SETUP_EVENTS)),
             endpoints: Vec::new(),
             next_tick: None,
+            postponed: Vec::new(),
             pinned: PinnedWorkers::default(),
             stat_server: None,
             is_stopping: false,
@@ -170,6 +174,14 @@ impl Controller {
         self.endpoints.retain(|other| other.local.id != id);
     }
 
+    pub(crate) fn run_after(
+        &mut self,
+        delay: Duration,
+        command: impl FnOnce(&mut Self) + Send + 'static,
+    ) {
+        self.postponed.push((self.now() + delay, Box::new(command)));
+    }
+
     /// Acts on what is due, and says how long it is until the next thing.
     fn keep_time(&mut self) -> Option<Duration> {
         let now = self.now();
@@ -178,6 +190,9 @@ impl Controller {
         {
             self.deadlines.pop_first();
             self.on_deadline(serial);
+        }
+        while let Some(at) = self.postponed.iter().position(|(due, _)| *due <= now) {
+            self.postponed.swap_remove(at).1(self);
         }
         let wants_ticks =
             |endpoint: &&Arc<EndpointRef>| endpoint.wants_ticks.load(Ordering::Relaxed);
@@ -192,8 +207,11 @@ impl Controller {
             }
         }
         let deadline = self.deadlines.first().map(|(deadline, _)| *deadline);
-        let next =
-            [deadline, self.next_tick, self.pinned.keep_time(now)].into_iter().flatten().min();
+        let postponed = self.postponed.iter().map(|(due, _)| *due).min();
+        let next = [deadline, postponed, self.next_tick, self.pinned.keep_time(now)]
+            .into_iter()
+            .flatten()
+            .min();
         next.map(|next| next.saturating_duration_since(now))
     }
 }

@@ -16,7 +16,7 @@ use crate::wire::WindowKey;
 use crate::{CloseReason, ConnId, Error, Peer, Request, Result, Stopper, Window};
 
 /// A connection, request or listener is known to the controller by its serial number.
-type Command = Box<dyn FnOnce(&mut Controller) + Send>;
+pub(super) type Command = Box<dyn FnOnce(&mut Controller) + Send>;
 
 pub(crate) struct Established {
     pub(crate) link: AnyLink,

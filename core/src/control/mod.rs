@@ -25,7 +25,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use controller::Controller;
+pub(crate) use controller::Controller;
 pub(crate) use dial::Plan;
 pub(crate) use endpoint_ref::EndpointRef;
 pub(crate) use listen::Server;

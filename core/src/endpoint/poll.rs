@@ -225,7 +225,7 @@ impl Endpoint {
         may_sleep
     }
 
-    fn collect_wakeups(&mut self, timeout: Option<Duration>) {
+    pub(crate) fn collect_wakeups(&mut self, timeout: Option<Duration>) {
         let mut tokens = [0; WAIT_BATCH];
         let ready = wait(&self.shared().local.epoll, timeout, &mut tokens);
         // An edge-triggered sleep on our descriptor would not be woken for the rest.

@@ -1,14 +1,18 @@
 //! Making calls.
 
+use std::future::poll_fn;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::Connection;
 use super::connection::hand_over;
-use super::hub::Core;
+use super::handoff::Handoff;
+use super::hub::{Core, Hub};
 use super::lines::{Size, Work};
 use super::pending::PendingResult;
-use super::state::Ended;
-use super::waiter::Patience;
+use super::results::Ended;
+use super::trays::Request;
+use super::waiter::{Patience, Waiter};
 use crate::{CallError, CallId, Cause, ConnId, Endpoint, Error, KeptMessage, Payload, Result};
 
 impl Connection {
@@ -24,6 +28,13 @@ impl Connection {
         body: &[u8],
         timeout: Duration,
     ) -> Result<KeptMessage, CallError> {
+        let copy = |space: &mut [u8]| {
+            space.copy_from_slice(body);
+            body.len()
+        };
+        if let Some(handoff) = Handoff::filled(self.hub(), body.len(), copy) {
+            return handoff.call(self, Request { first: self.shared.first, method, timeout }).await;
+        }
         self.make_call(Size::of(body.len()), timeout, |endpoint, conn, left, token| {
             endpoint.call(conn, method, body, left, token)
         })
@@ -31,7 +42,8 @@ impl Connection {
     }
 
     /// As [`call`](Self::call), with a request that is written in place, as in
-    /// [`send_with`](Self::send_with).
+    /// [`send_with`](Self::send_with). For a spinning worker, one of up to 4 KiB is written at once, and
+    /// handed over.
     ///
     /// # Errors
     ///
@@ -43,6 +55,9 @@ impl Connection {
         mut encode: impl FnMut(&mut [u8]) -> usize,
         timeout: Duration,
     ) -> Result<KeptMessage, CallError> {
+        if let Some(handoff) = Handoff::filled(self.hub(), max_len, &mut encode) {
+            return handoff.call(self, Request { first: self.shared.first, method, timeout }).await;
+        }
         self.make_call(Size::of(max_len), timeout, |endpoint, conn, left, token| {
             endpoint.call_with(conn, method, max_len, &mut encode, left, token)
         })
@@ -73,18 +88,44 @@ impl Connection {
         error
     }
 
-    async fn make_call(
+    pub(super) fn count_unsent(&self, error: Error) -> CallError {
+        self.count_failure(CallError::NeverSent(cause_of(error)))
+    }
+
+    fn make_call(
         &self,
         size: Size,
         timeout: Duration,
+        send: impl FnMut(&mut Endpoint, ConnId, Duration, u64) -> Result<CallId>,
+    ) -> impl Future<Output = Result<KeptMessage, CallError>> {
+        let waiter = Waiter::new(self.hub(), Some(Patience { timeout, call: None }));
+        self.call_in_turn(waiter, size, timeout, send)
+    }
+
+    /// Has `waiter` repeat `send` until the request has been taken, and then waits for the response.
+    pub(super) fn call_in_turn(
+        &self,
+        mut waiter: Waiter<&Hub>,
+        size: Size,
+        timeout: Duration,
         mut send: impl FnMut(&mut Endpoint, ConnId, Duration, u64) -> Result<CallId>,
-    ) -> Result<KeptMessage, CallError> {
+    ) -> impl Future<Output = Result<KeptMessage, CallError>> {
         let mut pending = PendingResult::new(self.hub());
-        let begin = |core: &mut Core, conn, left| {
-            pending.begin(core, |endpoint, token| send(endpoint, conn, left, token).map(Some))
-        };
-        self.begin_call(size, timeout, begin).await?;
-        pending.response().await
+        poll_fn(move |cx| {
+            if pending.has_begun() {
+                return pending.poll(cx).map(response_in);
+            }
+            let begun = waiter.poll(cx, self.shared.room(Work::Call, size), |core, waited| {
+                core.attempt_on_current_leg(self.shared.first, |core, conn| {
+                    pending.begin_for(core, Some(cx.waker()), |endpoint, token| {
+                        send(endpoint, conn, timeout.saturating_sub(waited), token).map(Some)
+                    })
+                })
+            });
+            ready!(begun).map_err(|error| self.count_unsent(error))?;
+            self.hub().note_wait();
+            Poll::Pending
+        })
     }
 
     /// Repeats `begin`, with the leg and the time that is left, until the request has been taken.
@@ -96,22 +137,27 @@ impl Connection {
     ) -> Result<T, CallError> {
         let attempt = |core: &mut Core, waited| {
             let left = timeout.saturating_sub(waited);
-            self.shared.attempt_with_core(core, |core, conn| begin(core, conn, left))
+            core.attempt_on_current_leg(self.shared.first, |core, conn| begin(core, conn, left))
         };
         let (patience, room) =
             (Patience { timeout, call: None }, self.shared.room(Work::Call, size));
         let begun = self.hub().within(patience, room, attempt).await;
-        begun.map_err(|error| self.count_failure(CallError::NeverSent(cause_of(error))))
+        begun.map_err(|error| self.count_unsent(error))
     }
 }
 
 impl PendingResult<'_> {
     pub(super) async fn response(self) -> Result<KeptMessage, CallError> {
-        match self.result().await {
-            Ok(Ended::Call(result)) => result,
-            Ok(_) => unreachable!("a token is for one thing"),
-            Err(error) => Err(CallError::OutcomeUnknown(cause_of(error))),
-        }
+        response_in(self.result().await)
+    }
+}
+
+#[inline]
+pub(super) fn response_in(ended: Result<Ended>) -> Result<KeptMessage, CallError> {
+    match ended {
+        Ok(Ended::Call(result)) => result,
+        Ok(_) => unreachable!("a token is for one thing"),
+        Err(error) => Err(CallError::OutcomeUnknown(cause_of(error))),
     }
 }
 

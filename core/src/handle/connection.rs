@@ -23,12 +23,13 @@ use crate::{CloseReason, ConnId, Endpoint, KeptMessage, Payload, Peer, Refused, 
 #[debug("Connection({:?})", self.shared.first)]
 pub struct Connection {
     pub(super) shared: Arc<Shared>,
+    /// Made at its first use as a stream or a sink, so that a clone is small and cheap.
     #[cfg(feature = "tokio")]
-    pub(super) polled: super::tokio::Polled,
+    pub(super) polled: Option<Box<super::tokio::Polled>>,
 }
 
 pub(super) struct Shared {
-    handle: Handle,
+    pub(super) handle: Handle,
     /// The id of its first leg, by which it goes.
     pub(super) first: ConnId,
     peer: OnceLock<Peer>,
@@ -52,7 +53,7 @@ impl Connection {
     fn from_shared(shared: Arc<Shared>) -> Self {
         Self {
             #[cfg(feature = "tokio")]
-            polled: super::tokio::Polled::new(shared.handle.hub()),
+            polled: None,
             shared,
         }
     }
@@ -219,20 +220,7 @@ impl Shared {
         core: &mut Core,
         action: impl FnOnce(&mut Endpoint, ConnId) -> Result<T>,
     ) -> Result<T, Unfinished> {
-        self.attempt_with_core(core, |core, conn| action(core.endpoint()?, conn))
-    }
-
-    pub(super) fn attempt_with_core<T>(
-        &self,
-        core: &mut Core,
-        action: impl FnOnce(&mut Core, ConnId) -> Result<T>,
-    ) -> Result<T, Unfinished> {
-        let inbound = core.state.inbound(self.first);
-        if inbound.is_between_legs() {
-            return Err(Unfinished::Later);
-        }
-        let conn = inbound.current;
-        action(core, conn).map_err(|error| core.state.inbound(self.first).unfinished(error))
+        core.attempt_on_current_leg(self.first, |core, conn| action(core.endpoint()?, conn))
     }
 
     pub(super) fn try_recv(&self, core: &mut Core) -> Result<Option<KeptMessage>, Unfinished> {
@@ -283,6 +271,23 @@ impl Shared {
     }
 }
 
+impl Core {
+    /// As [`Shared::attempt`], for the connection that goes by `first`.
+    #[inline]
+    pub(super) fn attempt_on_current_leg<T>(
+        &mut self,
+        first: ConnId,
+        action: impl FnOnce(&mut Self, ConnId) -> Result<T>,
+    ) -> Result<T, Unfinished> {
+        let inbound = self.state.inbound(first);
+        if inbound.is_between_legs() {
+            return Err(Unfinished::Later);
+        }
+        let conn = inbound.current;
+        action(self, conn).map_err(|error| self.state.inbound(first).unfinished(error))
+    }
+}
+
 impl Drop for Shared {
     fn drop(&mut self) {
         let Ok(mut core) = self.handle.hub().lock() else { return };
@@ -291,6 +296,8 @@ impl Drop for Shared {
             core.state.change_status(self.first, Status::Closed { reason: CloseReason::Local });
         }
         core.state.inbound.remove(&self.first);
+        // The process may exit before the driver's next turn.
+        let _ = core.endpoint().map(Endpoint::flush);
     }
 }
 

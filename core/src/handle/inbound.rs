@@ -3,8 +3,9 @@
 //! One that reconnects is carried by one connection of the endpoint after another: its **legs**. It
 //! goes by the id of the first. While it leaves a server that drains, it has more than one.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
+use foldhash::HashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::Status;
@@ -24,7 +25,7 @@ pub(super) const MOST_UNREAD: usize = 256;
 pub(super) struct Leg {
     pub(super) conn: ConnId,
     /// The peer's calls, by serial number, each with whether the peer has given it up.
-    pub(super) unanswered: BTreeMap<u64, bool>,
+    pub(super) unanswered: HashMap<u64, bool>,
     /// The serial number of the last call that the application has taken.
     pub(super) last_taken: u64,
     /// The peer has been told that no later call will be served.
@@ -33,7 +34,7 @@ pub(super) struct Leg {
 
 impl Leg {
     pub(super) fn new(conn: ConnId) -> Self {
-        Self { conn, unanswered: BTreeMap::new(), last_taken: 0, has_had_last_call: false }
+        Self { conn, unanswered: HashMap::default(), last_taken: 0, has_had_last_call: false }
     }
 
     /// Whether closing it would leave a call of either side in doubt.
@@ -107,7 +108,7 @@ impl Inbound {
             calls: Queue::default(),
             windows: VecDeque::new(),
             notices: VecDeque::new(),
-            streams: HashMap::new(),
+            streams: HashMap::default(),
             reads_notices: false,
             is_listed: false,
             subscriptions: 0,

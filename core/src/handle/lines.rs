@@ -7,8 +7,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::task::Waker;
 
-use smallvec::SmallVec;
-
 use crate::memory::Residence;
 use crate::{ConnId, Payload, StreamEnd, SubscriptionId, TopicId};
 
@@ -35,7 +33,6 @@ pub(super) enum Condition {
     Window(ConnId),
     Notice(ConnId),
     Room(ConnId, Work, Size),
-    Result(u64),
     Request(u64),
     Update(SubscriptionId),
     Topic(TopicId, Size),
@@ -105,6 +102,16 @@ impl Condition {
     fn is_served_in_turn(self) -> bool {
         matches!(self, Self::Room(..) | Self::Topic(..) | Self::Pool(_))
     }
+
+    /// Every call asks whether anyone waits for room, or for its cancel. So those lines are kept apart
+    /// from the rest, and the answer is mostly that their map is empty.
+    fn family(self) -> usize {
+        match self {
+            Self::Cancel(..) => 0,
+            _ if self.is_served_in_turn() => 1,
+            _ => 2,
+        }
+    }
 }
 
 /// A line, and the number that orders a future in it.
@@ -112,18 +119,22 @@ pub(super) type Place = (Condition, u64);
 
 #[derive(Default)]
 pub(super) struct Lines {
-    asleep: BTreeMap<Place, Waker>,
+    /// By [family](Condition::family).
+    asleep: [BTreeMap<Place, Waker>; 3],
     /// Those that were woken ahead of others and have yet to be polled, each with whether that was
     /// before the last upkeep.
     on_turn: BTreeMap<Place, bool>,
     /// The lines that the pool has refused, and that `PoolReady` is for.
     short_of_pool: BTreeSet<Condition>,
-    due: SmallVec<[Waker; 4]>,
+    /// To be woken once the lock is let go.
+    pub(super) due: Vec<Waker>,
 }
 
 impl Lines {
+    #[inline]
     fn first(&self, condition: Condition) -> Option<Place> {
-        let first = self.asleep.range((condition, 0)..).next();
+        let family = Some(&self.asleep[condition.family()]).filter(|family| !family.is_empty())?;
+        let first = family.range((condition, 0)..).next();
         first.map(|(place, _)| *place).filter(|(found, _)| *found == condition)
     }
 
@@ -131,31 +142,41 @@ impl Lines {
         self.first(condition).is_some()
     }
 
+    #[inline]
     fn has_one_on_turn(&self, condition: Condition) -> bool {
-        self.on_turn.range((condition, 0)..=(condition, u64::MAX)).next().is_some()
+        !self.on_turn.is_empty()
+            && self.on_turn.range((condition, 0)..=(condition, u64::MAX)).next().is_some()
     }
 
     /// Whether a newcomer has to go behind others that wait for room, without trying for it.
+    #[inline]
     pub(super) fn must_queue(&self, condition: Condition) -> bool {
         condition.is_served_in_turn()
             && (self.first(condition).is_some() || self.has_one_on_turn(condition))
     }
 
-    pub(super) fn sleep(&mut self, place: Place, waker: &Waker) {
-        self.asleep.insert(place, waker.clone());
+    pub(super) fn sleep(&mut self, place: Place, waker: Waker) {
+        self.asleep[place.0.family()].insert(place, waker);
     }
 
     /// Gives its waker, unless it has been woken.
     pub(super) fn leave(&mut self, place: Place) -> Option<Waker> {
         self.on_turn.remove(&place);
-        self.asleep.remove(&place)
+        self.asleep[place.0.family()].remove(&place)
     }
 
     pub(super) fn wake(&mut self, place: Place) {
-        self.due.extend(self.asleep.remove(&place));
+        self.due.extend(self.asleep[place.0.family()].remove(&place));
+    }
+
+    /// Wakes a future that stands in no line.
+    #[inline]
+    pub(super) fn wake_outside(&mut self, waker: Option<Waker>) {
+        self.due.extend(waker);
     }
 
     /// A future has left this place for good. If it was the first, it is the next one's turn.
+    #[inline]
     pub(super) fn pass_on(&mut self, place: Place, was_woken: bool) {
         if was_woken
             || place.0.is_served_in_turn() && self.first(place.0).is_some_and(|first| place < first)
@@ -164,8 +185,14 @@ impl Lines {
         }
     }
 
+    #[inline]
     pub(super) fn wake_first(&mut self, condition: Condition) {
-        let Some(place) = self.first(condition) else { return };
+        if let Some(place) = self.first(condition) {
+            self.give_turn(place);
+        }
+    }
+
+    fn give_turn(&mut self, place @ (condition, _): Place) {
         let is_in_turn = condition.is_served_in_turn();
         if is_in_turn && self.has_one_on_turn(condition) {
             return;
@@ -179,7 +206,8 @@ impl Lines {
     /// Wakes the first of each line from `start` on, for as long as `is_meant` holds.
     fn wake_each(&mut self, start: Condition, is_meant: impl Fn(Condition) -> bool) {
         let mut from = Included((start, 0));
-        while let Some((&(condition, _), _)) = self.asleep.range((from, Unbounded)).next()
+        while let Some((&(condition, _), _)) =
+            self.asleep[start.family()].range((from, Unbounded)).next()
             && is_meant(condition)
         {
             self.wake_first(condition);
@@ -213,11 +241,8 @@ impl Lines {
     }
 
     pub(super) fn wake_all(&mut self) {
-        self.due.extend(std::mem::take(&mut self.asleep).into_values());
-    }
-
-    pub(super) fn take_due(&mut self) -> SmallVec<[Waker; 4]> {
-        std::mem::take(&mut self.due)
+        self.due
+            .extend(std::mem::take(&mut self.asleep).into_iter().flat_map(BTreeMap::into_values));
     }
 
     pub(super) fn needs_upkeep(&self) -> bool {

@@ -22,28 +22,41 @@
 //! ```
 
 mod acceptor;
+mod backoff;
+mod batching;
 mod blocking;
+#[cfg(feature = "tokio")]
+mod busy;
 mod calls;
 mod connection;
 mod drain;
 mod feeds;
+mod handoff;
 mod hub;
 mod inbound;
 mod items;
 mod legs;
 mod lines;
+#[cfg(test)]
+mod model;
 mod one_sided;
+mod parcel;
 mod pending;
 mod queue;
 mod relay;
 mod renewal;
+mod results;
 mod served;
 mod simulated;
 mod state;
 mod status;
 mod streaming;
+mod submitted;
+#[cfg(feature = "tokio")]
+mod task;
 #[cfg(feature = "tokio")]
 mod tokio;
+mod trays;
 mod unread;
 mod waiter;
 mod windows;

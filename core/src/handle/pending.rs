@@ -1,10 +1,11 @@
 //! Waiting for the result of an operation, a transfer or a call.
 
+use std::future::poll_fn;
+use std::task::{Context, Poll, Waker};
+
 use super::hub::{Core, Hub};
-use super::lines::Condition;
-use super::state::Ended;
-use super::waiter::Unfinished;
-use crate::{CallId, Endpoint, Outcome, Result};
+use super::results::{Ended, Slot};
+use crate::{CallId, Endpoint, Error, Outcome, Result};
 
 /// The claim to one result. Dropping it gives that up, and cancels a call. The endpoint owns all
 /// the memory that is in use, so nothing else needs to wait.
@@ -25,22 +26,48 @@ impl<'a> PendingResult<'a> {
         core: &mut Core,
         start: impl FnOnce(&mut Endpoint, u64) -> Result<Option<CallId>>,
     ) -> Result<u64> {
+        self.begin_for(core, None, start)
+    }
+
+    /// The same, and `waker` is woken for the result. That spares its future a turn at the lock.
+    #[inline]
+    pub(super) fn begin_for(
+        &mut self,
+        core: &mut Core,
+        waker: Option<&Waker>,
+        start: impl FnOnce(&mut Endpoint, u64) -> Result<Option<CallId>>,
+    ) -> Result<u64> {
         let (endpoint, state) = core.parts()?;
-        let token = state.next_serial();
+        let token = state.results.next_token();
         (self.call, self.token) = (start(endpoint, token)?, Some(token));
-        state.results.insert(token, None);
+        state.results.insert(Slot::Awaited(waker.cloned()));
         Ok(token)
     }
 
-    fn take(&mut self, core: &mut Core) -> Option<Ended> {
-        let ended = core.state.results.get_mut(&self.token?)?.take()?;
-        core.state.results.remove(&self.token.take()?);
-        Some(ended)
+    pub(super) fn has_begun(&self) -> bool {
+        self.token.is_some()
+    }
+
+    #[inline]
+    pub(super) fn poll(&mut self, cx: &Context<'_>) -> Poll<Result<Ended>> {
+        let token = self.token.expect("it has begun");
+        // Declared first, so that it is dropped after the lock.
+        let _stale: Slot;
+        let mut core = self.hub.lock()?;
+        if let Some(ended) = core.state.results.take(token) {
+            self.token = None;
+            return Poll::Ready(Ok(ended));
+        } else if core.has_ended {
+            return Poll::Ready(Err(Error::Closed));
+        }
+        let awaited = Slot::Awaited(Some(cx.waker().clone()));
+        _stale = std::mem::replace(core.state.results.slot(token), awaited);
+        self.hub.note_wait();
+        Poll::Pending
     }
 
     pub(super) async fn result(mut self) -> Result<Ended> {
-        let (hub, condition) = (self.hub, Condition::Result(self.token.expect("it has begun")));
-        hub.until(condition, |core| self.take(core).ok_or(Unfinished::Later)).await
+        poll_fn(|cx| self.poll(cx)).await
     }
 
     /// Only an operation has an outcome.
@@ -53,12 +80,20 @@ impl<'a> PendingResult<'a> {
 }
 
 impl Drop for PendingResult<'_> {
+    #[inline]
     fn drop(&mut self) {
-        let Some(token) = self.token else { return };
-        let Ok(mut core) = self.hub.lock() else { return };
-        core.state.results.remove(&token);
-        if let (Some(call), Ok(endpoint)) = (self.call, core.endpoint()) {
+        if let Some(token) = self.token {
+            drop(self.hub.lock().map(|mut core| core.abandon(token, self.call)));
+        }
+    }
+}
+
+impl Core {
+    /// As [`Results::abandon`](super::results::Results::abandon), and cancels a call.
+    pub(super) fn abandon(&mut self, token: u64, call: Option<CallId>) -> Slot {
+        if let (Some(call), Ok(endpoint)) = (call, self.endpoint()) {
             endpoint.cancel(call);
         }
+        self.state.results.abandon(token)
     }
 }

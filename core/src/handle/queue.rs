@@ -28,13 +28,19 @@ impl<T> Default for Queue<T> {
 }
 
 impl<T> Queue<T> {
+    #[inline]
     pub(super) fn push(&mut self, message: KeptMessage, rest: T) {
         self.items.push_back((message, rest));
     }
 
+    #[inline]
     pub(super) fn take(&mut self) -> Option<(KeptMessage, T)> {
         (self.aside, self.idle) = (self.aside.saturating_sub(1), 0);
         self.items.pop_front()
+    }
+
+    pub(super) fn newest_first(&mut self) -> impl Iterator<Item = &mut T> {
+        self.items.iter_mut().rev().map(|(_, rest)| rest)
     }
 
     /// Notes an upkeep.

@@ -96,7 +96,7 @@ impl Call {
         &self,
         send: impl Future<Output = Result<T, CallError>>,
     ) -> Result<T, CallError> {
-        let longest = self.owed.connection.hub().endpoint.local.settings.operation_timeout;
+        let longest = self.served.owed.connection.hub().endpoint.local.settings.operation_timeout;
         let too_long = async {
             self.nap(longest).await;
             Cause::TimedOut
@@ -123,7 +123,8 @@ impl Call {
     }
 
     async fn nap(&self, time: Duration) {
-        let (hub, patience) = (self.owed.connection.hub(), Patience { timeout: time, call: None });
+        let (hub, patience) =
+            (self.served.owed.connection.hub(), Patience { timeout: time, call: None });
         let _ = hub.within(patience, Condition::Nap, |_, _| Err::<(), _>(Unfinished::Later)).await;
     }
 
@@ -167,7 +168,7 @@ impl Call {
 
     /// A response that waits holds its upstream back, so it does not wait there for a caller that is stuck.
     async fn pass_back(&self, upstream: &Connection, response: &mut KeptMessage) -> Result<()> {
-        let (hub, caller) = (self.owed.connection.hub(), self.owed.responder.conn());
+        let (hub, caller) = (self.served.owed.connection.hub(), self.served.owed.responder.conn());
         let is_stuck = |endpoint: &mut Endpoint| {
             endpoint.connections.find(caller).is_some_and(|at| endpoint.connections.is_stuck(at))
         };

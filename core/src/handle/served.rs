@@ -9,6 +9,7 @@ use super::connection::hand_over;
 use super::hub::{Core, Guard};
 use super::inbound::Inbound;
 use super::lines::{Condition, Size, Work};
+use super::parcel::Parcel;
 use super::state::State;
 use super::waiter::{Patience, Unfinished};
 #[cfg(doc)]
@@ -20,6 +21,11 @@ use crate::{Buf, Endpoint, Error, KeptMessage, Message, Payload, Responder, Resu
 /// [`DROPPED`](Self::DROPPED), so that the caller need not wait for its deadline.
 #[derive(Debug)]
 pub struct Call {
+    pub(super) served: Parcel,
+}
+
+#[derive(Debug)]
+pub(super) struct Served {
     method: u32,
     body: KeptMessage,
     pub(super) owed: Owed,
@@ -37,6 +43,8 @@ pub(super) struct Owed {
 pub(super) struct Arrived {
     pub(super) responder: Responder,
     method: u32,
+    /// What the request says of its timeout, until the turn ends and that gives the deadline.
+    budget: Option<u32>,
     deadline: Option<Instant>,
 }
 
@@ -47,14 +55,11 @@ impl Connection {
     ///
     /// As [`recv`](Self::recv).
     pub async fn next_call(&self) -> Result<Option<Call>> {
+        let take = |inbound: &mut Inbound| {
+            Parcel::of(|| inbound.take_call(self)).map(|served| Call { served })
+        };
         let condition = Condition::Call(self.shared.first);
-        let next =
-            self.hub().until(condition, |core| self.shared.try_take(core, Inbound::take_call));
-        Ok(next.await?.map(|(body, Arrived { responder, method, deadline })| Call {
-            method,
-            body,
-            owed: Owed { connection: self.clone(), responder, deadline, is_answered: false.into() },
-        }))
+        self.hub().until(condition, |core| self.shared.try_take(core, take)).await
     }
 }
 
@@ -64,32 +69,32 @@ impl Call {
 
     /// The number that the caller gave.
     pub fn method(&self) -> u32 {
-        self.method
+        self.served.method
     }
 
     /// When the caller gives up, by this side's clock: the time that it had left as it sent the call,
     /// counted from the call's arrival. So it is never early. `None` if the caller waits for ever, or
     /// has only wire version 1.
     pub fn deadline(&self) -> Option<Instant> {
-        self.owed.deadline
+        self.served.owed.deadline
     }
 
     /// The time until its [deadline](Self::deadline), which is the timeout for calls made on its behalf.
     pub fn time_left(&self) -> Option<Duration> {
-        self.owed.time_left()
+        self.served.owed.time_left()
     }
 
     /// Whether nobody waits for an answer any more: its deadline has passed, its caller has cancelled it
     /// or has gone, or it has been answered.
     pub fn is_expired(&self) -> bool {
-        let is_awaited = |mut core: Guard<'_>| core.state.is_awaited(self.owed.responder);
-        self.time_left() == Some(Duration::ZERO)
-            || !self.owed.connection.hub().lock().is_ok_and(is_awaited)
+        let is_awaited = |mut core: Guard<'_>| core.state.is_awaited(self.served.owed.responder);
+        self.served.owed.is_overdue()
+            || !self.served.owed.connection.hub().lock().is_ok_and(is_awaited)
     }
 
     /// Waits until it [is expired](Self::is_expired). Race the call's work against this.
     pub async fn cancelled(&self) {
-        let call = self.owed.responder;
+        let call = self.served.owed.responder;
         let patience = Patience { timeout: self.time_left().unwrap_or(Duration::MAX), call: None };
         let attempt = |core: &mut Core, _| match core.state.is_awaited(call) {
             true => Err(Unfinished::Later),
@@ -97,7 +102,7 @@ impl Call {
         };
         let condition = Condition::Cancel(call.conn(), call.0.serial);
         // It fails at the deadline and at the endpoint's end, which both end the call too.
-        let _ = self.owed.connection.hub().within(patience, condition, attempt).await;
+        let _ = self.served.owed.connection.hub().within(patience, condition, attempt).await;
     }
 
     /// Answers with a copy of `body`. Only the first answer counts.
@@ -120,7 +125,7 @@ impl Call {
                 WhenFull::QueueOrRefuse,
             )?)
         };
-        self.owed.answer(Size::of(body.len()), respond).await
+        self.served.owed.answer(Size::of(body.len()), respond).await
     }
 
     /// As [`respond`](Self::respond), with a response that is written in place, as in
@@ -144,7 +149,7 @@ impl Call {
                 WhenFull::QueueOrRefuse,
             )?)
         };
-        self.owed.answer(Size::of(max_len), respond).await
+        self.served.owed.answer(Size::of(max_len), respond).await
     }
 
     /// As [`respond`](Self::respond), for a buffer from [`alloc`](Self::alloc) or
@@ -168,7 +173,7 @@ impl Call {
                 outcome => outcome,
             }
         };
-        self.owed.answer(size, respond).await
+        self.served.owed.answer(size, respond).await
     }
 
     /// A buffer for the response, as soon as the connection may have that much more of the pool.
@@ -181,7 +186,8 @@ impl Call {
         let alloc = |core: &mut Core, to: Responder| {
             core.endpoint()?.connections.alloc_response(to.conn(), len)
         };
-        self.owed
+        self.served
+            .owed
             .wait_for_room(Work::AllocResponse, Size::of(len), alloc)
             .await?
             .ok_or(Error::TimedOut)
@@ -190,12 +196,15 @@ impl Call {
     /// Takes the request out and leaves an empty one, so that its memory can be let go before the
     /// call is answered.
     pub fn take_body(&mut self) -> KeptMessage {
-        std::mem::replace(&mut self.body, KeptMessage::empty(self.owed.responder.conn()))
+        let empty = KeptMessage::empty(self.served.owed.responder.conn());
+        std::mem::replace(&mut self.served.body, empty)
     }
 
     fn check_len(&self, len: usize) -> Result<()> {
-        let (pool, request) =
-            (self.owed.connection.hub().endpoint.local.pool.size(), self.body.pooled_len());
+        let (pool, request) = (
+            self.served.owed.connection.hub().endpoint.local.pool.size(),
+            self.served.body.pooled_len(),
+        );
         let remedy = match len <= pool {
             true => {
                 "the pool holds the request too, so drop that first with Call::take_body, or raise pool.size"
@@ -207,20 +216,21 @@ impl Call {
 
     /// Answers with [`CallError::Failed`].
     pub fn fail(&self, code: u32, text: &str) {
-        self.owed.fail(code, text);
+        self.served.owed.fail(code, text);
     }
 
     /// The request, to be kept beyond the call. A call that is unanswered by now counts as dropped.
-    pub fn into_body(self) -> KeptMessage {
-        self.body
+    pub fn into_body(mut self) -> KeptMessage {
+        self.take_body()
     }
 }
 
 impl Deref for Call {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
-        &self.body
+        &self.served.body
     }
 }
 
@@ -229,21 +239,36 @@ impl Owed {
         Some(self.deadline?.saturating_duration_since(self.connection.hub().clock.now()))
     }
 
-    async fn answer(
+    fn is_overdue(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= self.connection.hub().clock.now())
+    }
+
+    /// It tries at once. The wait is rare, and unboxed it would swell a task that is spawned for each call.
+    #[inline]
+    fn answer(
         &self,
         size: Size,
         mut send: impl FnMut(&mut Endpoint, Responder) -> Result<()>,
-    ) -> Result<()> {
-        let send = |core: &mut Core, call| {
+    ) -> impl Future<Output = Result<()>> {
+        let mut send = move |core: &mut Core, call| {
             send(core.endpoint()?, call)?;
             self.is_answered.store(true, Ordering::Relaxed);
             core.state.note_answered(call);
             Ok(())
         };
-        if self.wait_for_room(Work::Respond, size, send).await?.is_none() {
-            self.end(|_| {});
+        let room = Condition::Room(self.responder.conn(), Work::Respond, size);
+        let is_sent = self.connection.hub().lock().is_ok_and(|mut core| {
+            !core.state.lines.must_queue(room) && send(&mut core, self.responder).is_ok()
+        });
+        let wait = (!is_sent).then(|| Box::pin(self.wait_for_room(Work::Respond, size, send)));
+        async move {
+            if let Some(wait) = wait
+                && wait.await?.is_none()
+            {
+                self.end(|_| {});
+            }
+            Ok(())
         }
-        Ok(())
     }
 
     /// Repeats `action` until it has room, or gives `None` once the caller has given up. The wait
@@ -262,11 +287,10 @@ impl Owed {
                 outcome.map_err(|error| core.state.inbound(first).unfinished_on(call.conn(), error))
             }
         };
-        let longest = hub.endpoint.local.settings.operation_timeout;
-        let callers = self.time_left().filter(|left| *left <= longest);
-        let patience = Patience { timeout: callers.unwrap_or(longest), call: Some(call) };
+        let timeout = hub.endpoint.local.settings.operation_timeout;
+        let patience = Patience { timeout, call: Some((call, self.deadline)) };
         match hub.within(patience, Condition::Room(call.conn(), work, size), attempt).await {
-            Err(Error::TimedOut) if callers.is_some() || hub.lock()?.state.is_cancelled(call) => {
+            Err(Error::TimedOut) if self.is_overdue() || hub.lock()?.state.is_cancelled(call) => {
                 Ok(None)
             }
             Err(error @ (Error::TimedOut | Error::PoolEmpty)) => {
@@ -318,20 +342,42 @@ impl State {
         body: Message<'_>,
     ) {
         let (conn, len) = (responder.conn(), body.len());
-        let Some(leg) = self.leg(conn) else { return };
+        let first = self.first_of(conn);
+        let Some(inbound) = self.inbound.get_mut(&first) else { return };
+        let Some(leg) = inbound.leg(conn) else { return };
         if leg.has_had_last_call {
             return endpoint.calls.fail_as_too_late(&mut endpoint.connections, responder);
         }
         leg.unanswered.insert(responder.0.serial, false);
-        let budget = endpoint.connections.slots[conn.index()].last_call.budget;
-        let deadline =
-            calls::timeout_of(budget).map(|timeout| endpoint.calls.clock.now() + timeout);
-        if let Some(inbound) = self.arrival(endpoint, conn, Condition::Call) {
-            if responder.is_streamed() {
-                inbound.open_stream(endpoint, responder.into());
+        let budget = Some(endpoint.connections.slots[conn.index()].last_call.budget);
+        inbound.note_arrival(endpoint, conn);
+        if responder.is_streamed() {
+            inbound.open_stream(endpoint, responder.into());
+        }
+        inbound
+            .calls
+            .push(endpoint.keep(body), Arrived { responder, method, budget, deadline: None });
+        if self.newly_called.last() != Some(&first) {
+            self.newly_called.push(first);
+        }
+        self.lines.wake_first(Condition::Call(first));
+        self.on_queued(&mut endpoint.connections, conn, len);
+    }
+
+    /// One reading of the clock serves all of a turn's calls. It comes after them, so that no deadline
+    /// is early.
+    pub(super) fn set_deadlines(&mut self, now: Instant) {
+        // Most have the same timeout.
+        let mut latest = (None, None);
+        for first in self.newly_called.drain(..) {
+            let Some(inbound) = self.inbound.get_mut(&first) else { continue };
+            for arrived in inbound.calls.newest_first() {
+                let Some(budget) = arrived.budget.take() else { break };
+                if latest.0 != Some(budget) {
+                    latest = (Some(budget), calls::timeout_of(budget).map(|timeout| now + timeout));
+                }
+                arrived.deadline = latest.1;
             }
-            inbound.calls.push(endpoint.keep(body), Arrived { responder, method, deadline });
-            self.on_queued(&mut endpoint.connections, conn, len);
         }
     }
 
@@ -367,11 +413,13 @@ impl State {
 }
 
 impl Inbound {
-    fn take_call(&mut self) -> Option<(KeptMessage, Arrived)> {
-        let (body, arrived) = self.calls.take()?;
-        if let Some(leg) = self.leg(arrived.responder.conn()) {
-            leg.last_taken = arrived.responder.0.serial;
+    #[inline(always)]
+    fn take_call(&mut self, connection: &Connection) -> Option<Served> {
+        let (body, Arrived { responder, method, deadline, .. }) = self.calls.take()?;
+        if let Some(leg) = self.leg(responder.conn()) {
+            leg.last_taken = responder.0.serial;
         }
-        Some((body, arrived))
+        let (connection, is_answered) = (connection.clone(), false.into());
+        Some(Served { method, body, owed: Owed { connection, responder, deadline, is_answered } })
     }
 }

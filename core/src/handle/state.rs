@@ -1,29 +1,24 @@
 //! Where the driver files events until a future takes them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use slab::Slab;
 
 use super::Update;
 use super::drain::Drain;
 use super::inbound::Inbound;
 use super::lines::{Condition, Lines};
+use super::results::{Ended, Results};
 use super::status::Watcher;
+use super::trays::Trays;
 use super::unread::{CREDIT, Feed};
 use crate::connection::{Connections, MOST_MOVED};
-use crate::{
-    CallError, ConnId, Endpoint, Event, KeptMessage, Outcome, Request, Responder, Result,
-    StreamEnd, SubscriptionId, Window,
-};
+use crate::{ConnId, Endpoint, Event, Request, Responder, StreamEnd, SubscriptionId, Window};
 
 /// The token of the reminder for [`State::upkeep`]. Other tokens count from 1.
 pub(super) const UPKEEP: u64 = 0;
-
-pub(super) enum Ended {
-    /// A scattered transfer has no outcome but its success.
-    OneSided(Result<Option<Outcome>>),
-    Call(Result<KeptMessage, CallError>),
-}
 
 #[derive(Default)]
 pub(super) struct State {
@@ -37,8 +32,10 @@ pub(super) struct State {
     pub(super) drain: Drain,
     /// The windows that are being revoked, each with its token.
     pub(super) revocations: Vec<(Window, u64)>,
-    /// By token: the result, once it has come.
-    pub(super) results: HashMap<u64, Option<Ended>>,
+    pub(super) results: Results,
+    pub(super) trays: Option<Arc<Trays>>,
+    /// The connections with calls that have come in this turn, and have yet to get their deadlines.
+    pub(super) newly_called: Vec<ConnId>,
     pub(super) feeds: HashMap<SubscriptionId, Feed>,
     /// For each subscription that renews another, the first.
     pub(super) renewals: HashMap<SubscriptionId, SubscriptionId>,
@@ -67,6 +64,7 @@ impl State {
         self.last_serial
     }
 
+    #[inline]
     pub(super) fn needs_upkeep(&self) -> bool {
         self.lines.needs_upkeep()
             || !self.aging.is_empty()
@@ -136,6 +134,7 @@ impl State {
             .for_each(|condition| self.lines.wake((condition, token)));
     }
 
+    #[inline]
     pub(super) fn inbound(&mut self, first: ConnId) -> &mut Inbound {
         self.inbound.get_mut(&first).expect("it lasts as long as its handles")
     }
@@ -249,14 +248,6 @@ impl State {
         match is_within_credit {
             true => self.lines.wake_first(Condition::Update(id)),
             false => _ = self.arrival(endpoint, conn, |_| Condition::Update(id)),
-        }
-    }
-
-    /// A result that nobody waits for any more is dropped.
-    pub(super) fn end(&mut self, token: u64, result: impl FnOnce() -> Ended) {
-        if let Some(ended) = self.results.get_mut(&token) {
-            *ended = Some(result());
-            self.lines.wake_first(Condition::Result(token));
         }
     }
 }

@@ -178,7 +178,7 @@ pub(super) fn call_error(error: Error) -> CallError {
 impl Call {
     /// Whether the caller made it with [`Connection::stream`].
     pub fn is_streamed(&self) -> bool {
-        self.owed.responder.is_streamed()
+        self.served.owed.responder.is_streamed()
     }
 
     /// The caller's next item, or `None` once it has [finished](CallStream::finish). A plain call has none.
@@ -225,7 +225,7 @@ impl Call {
     }
 
     pub(super) fn lane(&self) -> Lane<'_> {
-        Lane { connection: &self.owed.connection, end: self.owed.responder.into() }
+        Lane { connection: &self.served.owed.connection, end: self.served.owed.responder.into() }
     }
 }
 

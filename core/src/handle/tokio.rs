@@ -1,6 +1,5 @@
-//! Driving a hub from a Tokio task, and the traits of its ecosystem.
+//! The traits of Tokio's ecosystem.
 
-use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -8,89 +7,14 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use futures_core::Stream;
 use futures_sink::Sink;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
+use super::connection::Shared;
 use super::hub::{Core, Hub};
 use super::items::Lane;
 use super::lines::{Condition, Size, Work};
 use super::waiter::{Unfinished, Waiter};
-use super::{Call, CallStream, Connection, Handle, Owner, Subscription, Update};
-use crate::{Config, Endpoint, Error, Idle, KeptMessage, Result, StreamEnd};
-
-/// Polls of a busy endpoint before other tasks get their turn.
-const TURNS: usize = 8;
-
-struct Driver {
-    descriptor: AsyncFd<Arc<OwnedFd>>,
-    hub: Arc<Hub>,
-}
-
-impl Future for Driver {
-    type Output = ();
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        // Cleared before the endpoint is looked at, so that what comes meanwhile is a new edge.
-        while let Poll::Ready(readiness) = self.descriptor.poll_read_ready(cx) {
-            let Ok(mut readiness) = readiness else { return Poll::Ready(()) };
-            readiness.clear_ready();
-        }
-        let Ok(mut core) = self.hub.lock_as_driver() else { return Poll::Ready(()) };
-        if core.is_stopping {
-            drop(core);
-            let endpoint = self.hub.retire();
-            // Closing blocks for as long as a peer is owed something.
-            tokio::task::spawn_blocking(move || drop(endpoint));
-            return Poll::Ready(());
-        }
-        core.driver.clone_from(cx.waker());
-        for _ in 0..TURNS {
-            core.turn();
-            if core.prepare_sleep() {
-                return Poll::Pending;
-            }
-        }
-        drop(core);
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    }
-}
-
-impl Drop for Driver {
-    /// The runtime may be shutting down.
-    fn drop(&mut self) {
-        self.hub.end();
-    }
-}
-
-impl Handle {
-    /// Runs an endpoint as a task of the current Tokio runtime. It sleeps on the endpoint's
-    /// descriptor and needs no core of its own, so the `[workers]` settings do not apply.
-    ///
-    /// This faults the pool in, which blocks for some milliseconds.
-    ///
-    /// # Errors
-    ///
-    /// As [`Endpoint::new`], and outside a runtime.
-    ///
-    /// # Panics
-    ///
-    /// If the runtime was built without I/O.
-    pub fn on_tokio(config: &Config) -> Result<Self> {
-        let runtime = tokio::runtime::Handle::try_current().map_err(|cause| {
-            Error::Invalid(format!("Handle::on_tokio needs a runtime: {cause}"))
-        })?;
-        let endpoint = Endpoint::new(&config.to_builder().idle(Idle::Sleep).build()?)?;
-        let (backing, hub) = (endpoint.backing(), Hub::new(endpoint));
-        // Its successor is unsafe and new, and an `OwnedFd` keeps the promise that it asks for.
-        #[allow(deprecated)]
-        let descriptor =
-            AsyncFd::with_interest(hub.endpoint.local.epoll.clone(), Interest::READABLE)
-                .map_err(|cause| Error::os("register with Tokio", cause))?;
-        runtime.spawn(Driver { descriptor, hub: hub.clone() });
-        Ok(Self(Arc::new(Owner { hub, backing, worker: None })))
-    }
-}
+use super::{Call, CallStream, Connection, Subscription, Update};
+use crate::{Error, KeptMessage, Result, StreamEnd};
 
 impl From<KeptMessage> for Bytes {
     /// With no copy. The message is kept until the last clone or slice is dropped.
@@ -107,8 +31,15 @@ pub(super) struct Polled {
     has_ended: bool,
 }
 
+impl Connection {
+    fn polled(&mut self) -> (&Shared, &mut Polled) {
+        let Self { shared, polled } = self;
+        (shared, polled.get_or_insert_with(|| Box::new(Polled::new(shared.handle.hub()))))
+    }
+}
+
 impl Polled {
-    pub(super) fn new(hub: &Arc<Hub>) -> Self {
+    fn new(hub: &Arc<Hub>) -> Self {
         let (receiving, sending) = (Waiter::new(hub.clone(), None), Waiter::new(hub.clone(), None));
         Self { receiving, sending, unsent: None, has_ended: false }
     }
@@ -135,7 +66,7 @@ impl Stream for Connection {
     type Item = Result<KeptMessage>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { shared, polled } = &mut *self;
+        let (shared, polled) = self.polled();
         polled.poll_next(cx, Condition::Message(shared.first), |core| shared.try_recv(core))
     }
 }
@@ -149,12 +80,12 @@ impl Sink<Bytes> for Connection {
     }
 
     fn start_send(mut self: Pin<&mut Self>, message: Bytes) -> Result<()> {
-        assert!(self.polled.unsent.replace(message).is_none(), "poll_ready comes first");
+        assert!(self.polled().1.unsent.replace(message).is_none(), "poll_ready comes first");
         Ok(())
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { shared, polled } = &mut *self;
+        let (shared, polled) = self.polled();
         let Some(message) = &polled.unsent else { return Poll::Ready(Ok(())) };
         let sent =
             polled.sending.poll(cx, shared.room(Work::Send, Size::of(message.len())), |core, _| {
@@ -166,7 +97,7 @@ impl Sink<Bytes> for Connection {
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.as_mut().poll_flush(cx))?;
-        let Self { shared, polled } = &mut *self;
+        let (shared, polled) = self.polled();
         polled.sending.poll(cx, Condition::Standing(shared.first), |core, _| shared.try_close(core))
     }
 }
@@ -177,7 +108,7 @@ impl Stream for Subscription {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { connection, id } = &mut *self;
-        let Connection { shared, polled } = connection;
+        let (shared, polled) = connection.polled();
         polled.poll_next(cx, Condition::Update(*id), |core| shared.try_update(core, *id))
     }
 }
@@ -214,7 +145,8 @@ impl Stream for Items {
     type Item = Result<KeptMessage>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self { connection: Connection { shared, polled }, end } = &mut *self;
+        let Self { connection, end } = &mut *self;
+        let (shared, polled) = connection.polled();
         polled.poll_next(cx, Condition::Item((*end).into()), |core| shared.try_item(core, *end))
     }
 }

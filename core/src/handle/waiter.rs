@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::hub::{Core, Hub};
 use super::lines::{Condition, Place};
-use crate::{CallId, Error, Responder, Result};
+use crate::{CallId, Clock, Error, Responder, Result};
 
 /// Why an attempt did not succeed.
 pub(super) enum Unfinished {
@@ -31,24 +31,34 @@ impl From<Error> for Unfinished {
 #[derive(Clone, Copy)]
 pub(super) struct Patience {
     pub(super) timeout: Duration,
-    /// The peer's call that it is for, whose cancel ends it at once.
-    pub(super) call: Option<Responder>,
+    /// The peer's call that it is for, and that call's deadline. Its cancel ends the wait too.
+    pub(super) call: Option<(Responder, Option<Instant>)>,
 }
 
-pub(super) struct Waiter<H: Deref<Target = Hub>> {
-    hub: H,
+/// How far a wait has come. Only a [`Waiter`] can give it up.
+pub(super) struct Wait {
     place: Option<Place>,
     patience: Option<Patience>,
     /// The reminder of its deadline, and when that was set.
     alarm: Option<(CallId, Instant)>,
 }
 
+pub(super) struct Waiter<H: Deref<Target = Hub>> {
+    hub: H,
+    wait: Wait,
+}
+
 impl<H: Deref<Target = Hub>> Waiter<H> {
     pub(super) fn new(hub: H, patience: Option<Patience>) -> Self {
-        Self { hub, place: None, patience, alarm: None }
+        Self::resume(hub, Wait::new(patience))
+    }
+
+    pub(super) fn resume(hub: H, wait: Wait) -> Self {
+        Self { hub, wait }
     }
 
     /// `attempt` gets the time that has been waited. Past the deadline, it ends in [`Error::TimedOut`].
+    #[inline]
     pub(super) fn poll<T>(
         &mut self,
         cx: &Context<'_>,
@@ -58,95 +68,127 @@ impl<H: Deref<Target = Hub>> Waiter<H> {
         // Declared first, so that it is dropped after the lock.
         let stale: Option<Waker>;
         let mut core = self.hub.lock()?;
-        stale = self.place.and_then(|place| core.state.lines.leave(place));
-        let was_woken = self.place.is_some() && stale.is_none();
-        let place =
-            (condition, self.place.map_or_else(|| core.state.next_serial(), |(_, serial)| serial));
-        let outcome = if self.alarm.is_some() && !core.state.alarms.contains_key(&place.1) {
-            Err(Unfinished::Failed(Error::TimedOut))
-        } else if self.place.is_none() && core.state.lines.must_queue(condition) {
-            Err(Unfinished::Later)
-        } else {
-            let waited =
-                self.alarm.map_or(Duration::ZERO, |(_, since)| self.hub.clock.now() - since);
-            attempt(&mut core, waited)
-        };
-        let result = match outcome {
-            Ok(value) => Ok(value),
-            Err(Unfinished::Failed(error)) => Err(error),
-            Err(_) if core.will_never_give(condition) => Err(Error::Closed),
-            Err(unfinished) => match self
-                .patience
-                .filter(|_| self.alarm.is_none())
-                .map(|patience| core.set_alarm(place, patience))
-                .transpose()
-            {
-                Err(error) => Err(error),
-                Ok(alarm) => {
-                    self.alarm =
-                        self.alarm.or(alarm.map(|reminder| (reminder, self.hub.clock.now())));
-                    if matches!(unfinished, Unfinished::WhenPoolIsReady) {
-                        core.state.lines.await_pool(condition);
-                    }
-                    core.state.lines.sleep(place, cx.waker());
-                    self.place = Some(place);
-                    self.hub.note_wait();
-                    return Poll::Pending;
-                }
-            },
-        };
-        self.place = None;
-        core.end_wait(
-            place,
-            was_woken,
-            self.alarm.take().map(|(reminder, _)| reminder),
-            self.patience,
-        );
-        Poll::Ready(result)
+        stale = self.wait.place.and_then(|place| core.state.lines.leave(place));
+        let waker = (cx.waker(), self.wait.place.is_some() && stale.is_none());
+        let outcome = self.wait.step(&mut core, &self.hub.clock, waker, condition, attempt);
+        if outcome.is_pending() {
+            self.hub.note_wait();
+        }
+        outcome
     }
 }
 
 impl<H: Deref<Target = Hub>> Drop for Waiter<H> {
+    #[inline]
     fn drop(&mut self) {
-        let Some(place) = self.place else { return };
-        let stale = self.hub.lock().map(|mut core| {
-            let stale = core.state.lines.leave(place);
-            core.end_wait(
-                place,
-                stale.is_none(),
-                self.alarm.map(|(reminder, _)| reminder),
-                self.patience,
-            );
-            stale
-        });
-        drop(stale);
+        if let Some(place) = self.wait.place {
+            drop(self.hub.lock().map(|mut core| self.wait.give_up(&mut core, place)));
+        }
+    }
+}
+
+impl Wait {
+    pub(super) fn new(patience: Option<Patience>) -> Self {
+        Self { place: None, patience, alarm: None }
+    }
+
+    /// Makes an attempt if it may, and otherwise stands in line. It must not be asleep there now.
+    #[inline]
+    pub(super) fn step<T>(
+        &mut self,
+        core: &mut Core,
+        clock: &Clock,
+        (waker, was_woken): (&Waker, bool),
+        condition: Condition,
+        attempt: impl FnOnce(&mut Core, Duration) -> Result<T, Unfinished>,
+    ) -> Poll<Result<T>> {
+        let outcome = match (self.place, self.alarm) {
+            (None, _) if core.state.lines.must_queue(condition) => Err(Unfinished::Later),
+            (Some((_, serial)), Some(_)) if !core.state.alarms.contains_key(&serial) => {
+                Err(Unfinished::Failed(Error::TimedOut))
+            }
+            (_, alarm) => {
+                attempt(core, alarm.map_or(Duration::ZERO, |(_, since)| clock.now() - since))
+            }
+        };
+        let result = match outcome {
+            Ok(value) => Ok(value),
+            Err(unfinished) => {
+                match self.stand_in_line(core, clock, waker, condition, unfinished) {
+                    Ok(()) => return Poll::Pending,
+                    Err(error) => Err(error),
+                }
+            }
+        };
+        if let Some((_, serial)) = self.place {
+            self.end(core, (condition, serial), was_woken);
+        }
+        Poll::Ready(result)
+    }
+
+    /// Fails if there is nothing to wait for.
+    fn stand_in_line(
+        &mut self,
+        core: &mut Core,
+        clock: &Clock,
+        waker: &Waker,
+        condition: Condition,
+        unfinished: Unfinished,
+    ) -> Result<()> {
+        if let Unfinished::Failed(error) = unfinished {
+            return Err(error);
+        } else if core.is_retired() {
+            return Err(Error::Closed);
+        }
+        let serial = self.place.map_or_else(|| core.state.next_serial(), |(_, serial)| serial);
+        let place = (condition, serial);
+        if let (Some(patience), None) = (self.patience, self.alarm) {
+            let now = clock.now();
+            self.alarm = Some((core.set_alarm(place, patience, now)?, now));
+        }
+        if matches!(unfinished, Unfinished::WhenPoolIsReady) {
+            core.state.lines.await_pool(condition);
+        }
+        core.state.lines.sleep(place, waker.clone());
+        self.place = Some(place);
+        Ok(())
+    }
+
+    /// Gives its waker, to be dropped after the lock.
+    fn give_up(&mut self, core: &mut Core, place: Place) -> Option<Waker> {
+        let stale = core.state.lines.leave(place);
+        self.end(core, place, stale.is_none());
+        stale
+    }
+
+    fn end(&mut self, core: &mut Core, place: Place, was_woken: bool) {
+        self.place = None;
+        core.state.lines.pass_on(place, was_woken);
+        if let Some((reminder, _)) = self.alarm.take() {
+            core.state.alarms.remove(&place.1);
+            self.patience.and_then(|patience| core.state.answering.remove(&patience.call?.0));
+            let _ = core.endpoint().map(|endpoint| endpoint.cancel(reminder));
+        }
     }
 }
 
 impl Core {
-    fn set_alarm(&mut self, (condition, token): Place, patience: Patience) -> Result<CallId> {
-        if patience.call.is_some_and(|call| self.state.is_cancelled(call)) {
+    fn set_alarm(
+        &mut self,
+        (condition, token): Place,
+        Patience { mut timeout, call }: Patience,
+        now: Instant,
+    ) -> Result<CallId> {
+        if call.is_some_and(|(call, _)| self.state.is_cancelled(call)) {
             return Err(Error::TimedOut);
         }
-        let (endpoint, state) = self.parts()?;
-        let reminder = endpoint.calls.remind(patience.timeout, token)?;
-        state.alarms.insert(token, condition);
-        state.answering.extend(patience.call.map(|call| (call, token)));
-        Ok(reminder)
-    }
-
-    fn end_wait(
-        &mut self,
-        place: Place,
-        was_woken: bool,
-        reminder: Option<CallId>,
-        patience: Option<Patience>,
-    ) {
-        self.state.lines.pass_on(place, was_woken);
-        if let Some(reminder) = reminder {
-            self.state.alarms.remove(&place.1);
-            patience.and_then(|patience| self.state.answering.remove(&patience.call?));
-            let _ = self.endpoint().map(|endpoint| endpoint.cancel(reminder));
+        if let Some((_, Some(deadline))) = call {
+            timeout = timeout.min(deadline.saturating_duration_since(now));
         }
+        let (endpoint, state) = self.parts()?;
+        let reminder = endpoint.calls.remind(timeout, token)?;
+        state.alarms.insert(token, condition);
+        state.answering.extend(call.map(|(call, _)| (call, token)));
+        Ok(reminder)
     }
 }

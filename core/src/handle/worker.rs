@@ -11,7 +11,7 @@ use super::{Handle, Owner};
 use crate::control::Control;
 use crate::runtime::placement::place;
 use crate::runtime::worker::seat_endpoint;
-use crate::{Clock, Config, Error, Result, WorkerReport};
+use crate::{Clock, Config, Error, Idle, Result, WorkerReport};
 
 /// Dropping it stops the worker, and waits for that.
 pub(super) struct Thread {
@@ -79,7 +79,10 @@ impl Handle {
         let (plan, control) = (placement.plan.clone(), Control::shared()?);
         let (workers, mut started) = Workers::start(&[plan], move |seat| {
             let (endpoint, report) = seat_endpoint(&placement, &seat, &control, clock.clone())?;
-            let hub = Hub::new(endpoint);
+            let hub = match placement.plan.idle {
+                Idle::Spin => Hub::for_spinning_worker(endpoint),
+                _ => Hub::new(endpoint),
+            };
             Ok::<_, Error>((Driver(hub.clone()), (hub, report, thread::current().id())))
         })?;
         let (hub, report, id) = started.remove(0);

@@ -90,7 +90,9 @@ impl<State: Send + Sync + 'static> Server<State> {
         let Method { name, number, .. } = method;
         let handler = Arc::new(handler);
         let start = move |mut call: Call, connection, state| {
-            let (handler, body, call) = (handler.clone(), call.take_body(), Arc::new(call));
+            // Boxed, since each future around it would have room for it once more.
+            let body = Box::new(call.take_body());
+            let (handler, call) = (handler.clone(), Arc::new(call));
             let context = Context { call: call.clone(), connection, state };
             let work = async move {
                 let request = decode_on_server::<C, Request>(name, &body)?;

@@ -13,8 +13,8 @@ impl<State: Send + Sync + 'static> Server<State> {
     /// Serves every client of `acceptor`, until its handle has [drained](crate::handle::Handle::drain).
     /// Dropping the future stops all handlers at once.
     ///
-    /// Within a Tokio runtime, and with the feature `tokio`, each call is a task of its own. On any
-    /// other executor, calls take turns within this future.
+    /// Within a Tokio runtime, and with the feature `tokio`, each call is a task of its own: on a
+    /// single thread, from when it first waits. On any other executor, calls take turns within this future.
     ///
     /// # Errors
     ///
@@ -40,6 +40,9 @@ impl<State: Send + Sync + 'static> Server<State> {
         let (mut calls, mut streams) = (Tasks::default(), Tasks::default());
         let mut waiting = Waiting::default();
         loop {
+            // Calls that never wait must not keep the thread from other tasks.
+            #[cfg(feature = "tokio")]
+            tokio::task::coop::consume_budget().await;
             let next = waiting.next_to_start(&connection, &mut calls, self.max_calls);
             let Some(call) = streams.during(next).await else { break };
             match self.route_for(&call) {

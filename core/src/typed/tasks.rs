@@ -16,13 +16,23 @@ impl Tasks {
     pub(super) fn start(&mut self, work: BoxFuture<'static, ()>) {
         #[cfg(feature = "tokio")]
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            return self.0.push(Box::pin(Spawned(runtime.spawn(work))));
+            return self.spawn(&runtime, work);
         }
         self.0.push(work);
     }
 
     pub(super) fn len(&self) -> usize {
         self.0.len()
+    }
+
+    /// With only one thread, a task gains nothing for work that never waits, and costs more than most calls.
+    #[cfg(feature = "tokio")]
+    fn spawn(&mut self, runtime: &tokio::runtime::Handle, mut work: BoxFuture<'static, ()>) {
+        let has_one_thread =
+            runtime.runtime_flavor() == tokio::runtime::RuntimeFlavor::CurrentThread;
+        if !has_one_thread || futures_util::FutureExt::now_or_never(&mut work).is_none() {
+            self.0.push(Box::pin(Spawned(runtime.spawn(work))));
+        }
     }
 
     /// Keeps them running until `future` has ended.

@@ -6,9 +6,12 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
+use sidelane::handle::{Blocking, Handle};
 use sidelane::{
     ConnId, Context, Event, Handler, Hello, Outcome, RemoteWindow, Rights, Runtime, Window,
 };
@@ -17,6 +20,7 @@ use crate::harness::*;
 
 tests! {
     ALL_BUT_TLS: a_million_messages_need_no_allocation_and_no_system_call,
+        calls_through_a_spinning_handle_need_no_allocation,
         connections_come_and_go_with_no_blocking_call_on_the_worker;
     SHM: the_guards_catch_an_allocation_and_a_system_call;
 }
@@ -210,6 +214,41 @@ fn a_million_messages_need_no_allocation_and_no_system_call(net: &Net) {
     assert_eq!([client.hear(), server.hear()], ["0 allocations"; 2]);
     // Frozen first, so that neither sees the other go.
     [&client, &server].into_iter().for_each(Process::freeze);
+}
+
+/// Has the allocations counted on the thread that wakes it.
+struct GuardWaker(AtomicBool);
+
+impl Wake for GuardWaker {
+    fn wake(self: Arc<Self>) {
+        IS_GUARDED.set(true);
+        self.0.store(true, SeqCst);
+    }
+}
+
+fn calls_through_a_spinning_handle_need_no_allocation(net: &Net) {
+    let server = net.server("", Node::echo);
+    let mut client = Process::client(&server.address, "", |node| {
+        let handle = Handle::spawn(&config(SETTINGS)).unwrap();
+        let conn = handle.connect(&node.address).wait(DEADLINE).unwrap();
+        let call = |n: usize| {
+            let body = [n as u8; 32];
+            assert_eq!(*conn.call(0, &body, DEADLINE).wait(DEADLINE).unwrap(), body);
+        };
+        (0..WARM_UP).for_each(call);
+        // The worker is guarded as it wakes this call's future.
+        let guard = Arc::new(GuardWaker(false.into()));
+        let (waker, mut last) = (Waker::from(guard.clone()), Box::pin(conn.call(0, b"", DEADLINE)));
+        assert!(last.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+        eventually("the worker wakes it", || guard.0.load(SeqCst));
+        last.wait(DEADLINE).unwrap();
+        IS_GUARDED.set(true);
+        (0..repeats(2000, 100_000)).for_each(call);
+        let count = ALLOCATIONS.load(SeqCst);
+        say(format!("{count} allocations"));
+        hear();
+    });
+    assert_eq!(client.hear(), "0 allocations");
 }
 
 fn the_guards_catch_an_allocation_and_a_system_call(_: &Net) {

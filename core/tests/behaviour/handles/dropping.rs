@@ -135,6 +135,7 @@ fn each(net: &Net, test: impl Fn(&mut Rig, Stage)) {
         }
     };
     run(super::sleeping(settings));
+    run(super::spinning(settings));
     #[cfg(feature = "tokio")]
     {
         let runtime =

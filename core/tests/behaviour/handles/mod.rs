@@ -4,6 +4,7 @@ mod dropping;
 #[cfg(feature = "tokio")]
 mod on_tokio;
 mod reconnecting;
+mod spinning;
 mod unread;
 mod windows;
 
@@ -30,6 +31,7 @@ pub fn tests() -> Vec<Test> {
     let mut all =
         [own::tests(), dropping::tests(), reconnecting::tests(), unread::tests(), windows::tests()]
             .concat();
+    all.extend(spinning::tests());
     #[cfg(feature = "tokio")]
     all.extend(on_tokio::tests());
     all.sort_by_key(|(name, ..)| *name);
@@ -38,6 +40,10 @@ pub fn tests() -> Vec<Test> {
 
 pub fn sleeping(settings: &str) -> Handle {
     Handle::spawn(&config(&format!("workers.pinning=off {settings}"))).unwrap()
+}
+
+fn spinning(settings: &str) -> Handle {
+    sleeping(&format!("workers.idle=spin {settings}"))
 }
 
 fn plain_threads_block_with_timeouts(net: &Net) {

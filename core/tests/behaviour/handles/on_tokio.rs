@@ -14,6 +14,8 @@ use crate::harness::*;
 tests! {
     ALL: tasks_that_give_up_at_random_lose_nothing,
         a_connection_is_a_stream_and_a_sink_of_bytes,
+        crowds_of_calls_and_lulls_lose_no_wake_up,
+        a_send_in_a_crowd_gets_out_though_its_task_then_blocks,
         the_end_of_the_runtime_ends_every_wait;
 }
 
@@ -109,6 +111,57 @@ fn a_connection_is_a_stream_and_a_sink_of_bytes(net: &Net) {
         client.abort();
         assert!(matches!(server.next().await, Some(Err(Error::Disconnected(_)))));
         assert!(server.next().await.is_none());
+    });
+}
+
+/// So many calls at once that the driver stays awake.
+async fn crowd(conn: &Connection, size: usize) {
+    let call = |n| {
+        let (conn, body) = (conn.clone(), payload(32, n));
+        async move { assert!(*conn.call(0, &body, DEADLINE).await.unwrap() == body) }
+    };
+    (0..size).map(call).collect::<JoinSet<()>>().join_all().await;
+}
+
+fn crowds_of_calls_and_lulls_lose_no_wake_up(net: &Net) {
+    let mut random = random();
+    run(async {
+        let (client, server) = pair(net).await;
+        tokio::spawn(async move {
+            while let Ok(Some(call)) = server.next_call().await {
+                tokio::spawn(async move { call.respond(&call).await });
+            }
+        });
+        for _ in 0..if net.is_rdma() { 20 } else { repeats(200, 5000) } {
+            crowd(&client, random.usize(1..300)).await;
+            // About as long as a driver stays awake.
+            std::thread::sleep(Duration::from_micros(random.u64(..200)));
+            crowd(&client, 1).await;
+        }
+    });
+}
+
+fn a_send_in_a_crowd_gets_out_though_its_task_then_blocks(net: &Net) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let acceptor = super::sleeping("").listen(net.address()).unwrap();
+    runtime.block_on(async {
+        let handle = Handle::on_tokio(&config("")).unwrap();
+        let both = tokio::try_join!(handle.connect(acceptor.address()), acceptor.accept());
+        let (client, server) = both.unwrap();
+        for _ in 0..20 {
+            // The driver finds them all in one turn, since this thread is its only one.
+            (0..50).for_each(|_| server.send(b"crowd").wait(DEADLINE).unwrap());
+            std::thread::sleep(Duration::from_millis(5));
+            for _ in 0..50 {
+                client.recv().await.unwrap();
+            }
+            for body in [b"one", b"two"] {
+                client.send(body).await.unwrap();
+            }
+            for body in [b"one", b"two"] {
+                assert_eq!(*server.recv().wait(DEADLINE).unwrap().unwrap(), *body);
+            }
+        }
     });
 }
 

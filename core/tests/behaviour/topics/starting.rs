@@ -86,7 +86,7 @@ fn publish_frames(topic: &Topic, sequences: Range<u64>) {
 fn a_slow_handler_gets_the_newest_frame(net: &Net) {
     let (server, mut client) = (handle(LARGE_POOL), Node::new(LARGE_POOL));
     let acceptor = server.listen(net.address()).unwrap();
-    let conn = client.connect(acceptor.address().to_string()).unwrap();
+    let conn = client.connect(acceptor.address()).unwrap();
     // Before the connection is open, and before there is a topic.
     client.subscribe_with(conn, "t", &SubscribeOptions::new(Lag::Latest).wait_for_topic()).unwrap();
     let _served = acceptor.accept().wait(DEADLINE).unwrap();

@@ -1,6 +1,7 @@
 //! Typed methods, on Tokio's multi-threaded runtime.
 
 mod middleware;
+mod one_thread;
 mod streams;
 mod unary;
 
@@ -12,7 +13,7 @@ use tokio::runtime::Runtime;
 use crate::harness::*;
 
 pub fn tests() -> Vec<Test> {
-    [unary::tests(), streams::tests(), middleware::tests()].concat()
+    [unary::tests(), streams::tests(), middleware::tests(), one_thread::tests()].concat()
 }
 
 fn run(test: impl Future<Output = ()>) {
