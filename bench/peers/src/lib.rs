@@ -10,6 +10,7 @@ pub mod floor;
 pub mod link;
 pub mod peer;
 pub mod socket;
+pub mod tasks;
 
 /// The payloads of `sidelane bench`.
 pub mod payload {

@@ -28,10 +28,12 @@ pub enum Contestant {
     Omq,
     OmqThread,
     Zeromq,
+    Channels,
+    Tonic,
 }
 
 impl Contestant {
-    pub const SHARED_MEMORY: [Self; 8] = [
+    pub const SHARED_MEMORY: [Self; 9] = [
         Self::Floor,
         Self::Sidelane,
         Self::Aeron,
@@ -40,6 +42,7 @@ impl Contestant {
         Self::Iceoryx2,
         Self::Tcp,
         Self::Unix,
+        Self::Channels,
     ];
 
     pub fn name(self) -> &'static str {
@@ -57,6 +60,8 @@ impl Contestant {
             Self::Omq => "OMQ",
             Self::OmqThread => "OMQ, I/O thread",
             Self::Zeromq => "ZeroMQ",
+            Self::Channels => "Tokio channels",
+            Self::Tonic => "tonic",
         }
     }
 
@@ -73,6 +78,7 @@ impl Contestant {
             (_, Work::Tcp(work)) => !work.settings(self).is_empty(),
             (Self::Sidelane, _) => true,
             (Self::Unix, _) => matches!(work, Work::Sleeping { .. }),
+            (Self::Channels, _) => work == Work::TaskCalls,
             (Self::Uct, Work::RoundTrip { size }) => size <= UCT_SHORT,
             (_, Work::RoundTrip { .. } | Work::Stream) => true,
             (Self::Floor | Self::Iceoryx2, Work::Stamped { .. }) => true,
@@ -88,7 +94,7 @@ impl Contestant {
     pub fn settings(self, work: Work) -> Vec<String> {
         let listed: &[&str] = match (self, work) {
             (_, Work::Tcp(work)) => work.settings(self),
-            (_, Work::Sleeping { .. }) => &["", "--threaded"],
+            (_, Work::Sleeping { .. } | Work::TaskCalls) => &["", "--threaded"],
             (Self::Floor, Work::Stream) => &[
                 "--slots 65536 --batch 256 --pauses 64",
                 "--slots 65536 --batch 256 --pauses 64 --prefetch 32",

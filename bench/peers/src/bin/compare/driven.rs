@@ -1,4 +1,4 @@
-//! A round of a contestant that we drive: the floor, Aeron, iceoryx2, a socket, OMQ, ZeroMQ,
+//! A round of a contestant that we drive: the floor, Aeron, iceoryx2, a socket, OMQ, ZeroMQ, tonic,
 //! or a layer of Sidelane that `sidelane bench` does not measure.
 
 use std::path::Path;
@@ -47,6 +47,7 @@ fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
     let (work, contestant) = (turn.entry.work, turn.entry.contestant);
     let name = match work {
         Work::Sleeping { .. } => "tokio".to_owned(),
+        _ if work.is_from_tasks() && contestant != Contestant::Tonic => "tasks".to_owned(),
         _ if work.subscribers().is_some() && contestant == Contestant::Sidelane => {
             "fanout".to_owned()
         }
@@ -65,7 +66,11 @@ fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
     command.arg(format!("--milliseconds={}", turn.milliseconds));
     command.args((contestant == Contestant::Unix).then_some("--unix"));
     command.args((contestant == Contestant::OmqThread).then_some("--io-thread"));
+    if contestant == Contestant::Channels {
+        command.arg(format!("--channels-to={}", turn.host.cores[1]));
+    }
     if let Work::Tcp(work) = work {
+        command.args((contestant == Contestant::Sidelane).then_some("--typed"));
         command.env("GLIBC_TUNABLES", KEEP_FREED_MEMORY);
         command.args((work == tcp::Work::SleepingRoundTrip).then_some("--sleep"));
     }

@@ -139,6 +139,7 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
         let outcome = match (missing, entry.contestant) {
             (Some((_, why)), _) => Err(anyhow!("{why}")),
             _ if matches!(entry.work, Work::Sleeping { .. })
+                || entry.work.is_from_tasks()
                 || entry.work.subscribers().is_some() =>
             {
                 driven::round(turn)

@@ -1,6 +1,8 @@
 //! Sidelane's targets over shared memory and TCP, held against what was measured.
 
-use crate::contestant::Contestant::{self, Aeron, Bare, Floor, Sidelane, Tcp, Ucp, Unix};
+use crate::contestant::Contestant::{
+    self, Aeron, Bare, Channels, Floor, Sidelane, Tcp, Tonic, Ucp, Unix,
+};
 use crate::summary::{Scope, Summary};
 use crate::table::{Bound, Check};
 use crate::tcp;
@@ -77,6 +79,16 @@ pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
             let stream = summary.best(Sidelane, Scope { work: Work::Stream, ..scope });
             vec![check(Bound::AtLeast(0.25), "one way", stream)]
         }
+        Work::TaskCalls => {
+            let workers = summary.best(Sidelane, Scope { work: Work::PipelinedCalls, ..scope });
+            // The target is the lesser of the two.
+            match workers.zip(summary.best(Channels, scope)) {
+                Some((workers, channels)) if 0.7 * channels < 0.06 * workers => {
+                    vec![against(Bound::AtLeast(0.7), Channels)]
+                }
+                _ => vec![check(Bound::AtLeast(0.06), "workers' calls", workers)],
+            }
+        }
         Work::Sleeping { .. } => vec![against(Bound::AtMost(1.0), Unix)],
         Work::PublishToOne { .. } => Vec::new(),
         Work::Publish { size: size @ ..LARGE } => {
@@ -109,6 +121,7 @@ pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
             against_best(Bound::Above(1.0), "best peer", |_| true),
         ],
         Work::Tcp(tcp::Work::EncryptedBulk) => vec![against(Bound::AtLeast(0.85), Bare)],
+        Work::Tcp(tcp::Work::TypedCalls) => vec![against(Bound::AtLeast(8.0), Tonic)],
         Work::Tcp(tcp::Work::BesideIdle) => {
             let alone = Scope { work: Work::Tcp(tcp::Work::RoundTrip), ..scope };
             vec![check(Bound::AtMost(1.3), "that with none", summary.best(Sidelane, alone))]

@@ -38,6 +38,8 @@ pub enum Group {
     Calls,
     /// 32 B round trip between sleeping Tokio tasks
     Tokio,
+    /// 32 B calls from 256 Tokio tasks. For tcp: typed ones
+    Tasks,
     /// The cost of publishing 32 B and 1 KiB to one subscriber and to eight, and 1 MiB to eight
     Fanout,
     /// Memory for many connections, and for a long run. For tcp: for each idle connection
@@ -72,6 +74,8 @@ pub enum Work {
     FirstAmongMore,
     Call,
     PipelinedCalls,
+    /// Through handles, with a task for each on the server.
+    TaskCalls,
     Sleeping {
         shares_core: bool,
     },
@@ -123,6 +127,7 @@ impl Work {
                 vec![Self::SMALL_ROUND_TRIP, Self::Stream, Self::Call, Self::PipelinedCalls],
             ),
             (Group::Tokio, [false, true].map(|shares_core| Self::Sleeping { shares_core }).into()),
+            (Group::Tasks, vec![Self::PipelinedCalls, Self::TaskCalls]),
             (Group::Fanout, [SMALL, KIB].map(|size| Self::PublishToOne { size }).into()),
             (Group::Fanout, [SMALL, KIB, LARGE].map(|size| Self::Publish { size }).into()),
             (Group::Sweep, sweep),
@@ -148,7 +153,13 @@ impl Work {
     }
 
     pub fn is_one_way(self) -> bool {
-        self != Self::PipelinedCalls && self.metrics()[0].is_better_higher()
+        self != Self::PipelinedCalls
+            && !self.is_from_tasks()
+            && self.metrics()[0].is_better_higher()
+    }
+
+    pub fn is_from_tasks(self) -> bool {
+        matches!(self, Self::TaskCalls | Self::Tcp(tcp::Work::TypedCalls))
     }
 
     /// Those that carry its traffic.
@@ -215,7 +226,9 @@ impl Work {
 
     pub fn metrics(self) -> &'static [Metric] {
         match self {
-            Self::Stream | Self::RoundRobin | Self::PipelinedCalls => &[Metric::Rate],
+            Self::Stream | Self::RoundRobin | Self::PipelinedCalls | Self::TaskCalls => {
+                &[Metric::Rate]
+            }
             Self::Paced { .. } => &[Metric::P50, Metric::P99, Metric::P99_9],
             Self::FirstMessage | Self::FirstAmongMore => &[Metric::P50],
             Self::Tcp(work) => work.metrics(),
@@ -237,6 +250,7 @@ impl Work {
             }
             Self::Call => format!("{size} call and response"),
             Self::PipelinedCalls => format!("{size} calls, 1,024 in flight"),
+            Self::TaskCalls => format!("{size} calls from 256 Tokio tasks, to a task for each"),
             Self::Sleeping { shares_core } => {
                 let cores = if shares_core { "one core" } else { "two cores" };
                 format!("{size} round trip, sleeping Tokio tasks on {cores}")

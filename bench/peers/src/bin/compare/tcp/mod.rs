@@ -6,11 +6,11 @@ mod settings;
 use serde::{Deserialize, Serialize};
 
 pub use self::runs::{certify, idle_memory, round};
-use crate::contestant::Contestant::{self, Bare, Omq, OmqThread, Sidelane, Ucp, Zeromq};
+use crate::contestant::Contestant::{self, Bare, Omq, OmqThread, Sidelane, Tonic, Ucp, Zeromq};
 use crate::options::Options;
 use crate::work::{Group, LARGE, Metric, SMALL};
 
-pub const CONTESTANTS: [Contestant; 6] = [Bare, Sidelane, Ucp, Omq, OmqThread, Zeromq];
+pub const CONTESTANTS: [Contestant; 7] = [Bare, Sidelane, Ucp, Omq, OmqThread, Zeromq, Tonic];
 pub const IDLE_CONNECTIONS: u64 = 4000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -22,6 +22,7 @@ pub enum Work {
     Bulk,
     EncryptedBulk,
     BesideIdle,
+    TypedCalls,
 }
 
 impl Work {
@@ -34,6 +35,7 @@ impl Work {
             (Self::Bulk, &[Group::Large]),
             (Self::EncryptedBulk, &[Group::Tls]),
             (Self::BesideIdle, &[Group::Idle]),
+            (Self::TypedCalls, &[Group::Tasks]),
         ];
         let is_wanted = |groups: &[Group]| groups.iter().any(|&group| options.includes(group));
         all.into_iter().filter(move |(_, groups)| is_wanted(groups)).map(|(work, _)| work)
@@ -45,7 +47,7 @@ impl Work {
 
     pub fn metrics(self) -> &'static [Metric] {
         match self {
-            Self::Stream => &[Metric::Rate],
+            Self::Stream | Self::TypedCalls => &[Metric::Rate],
             Self::Bulk | Self::EncryptedBulk => &[Metric::Bandwidth],
             _ => &[Metric::Mean],
         }
@@ -59,6 +61,7 @@ impl Work {
             Self::Bulk => "1 MiB one way, only stamped",
             Self::EncryptedBulk => "1 MiB one way over TLS, only stamped",
             Self::BesideIdle => "32 B round trip beside 4,000 idle connections",
+            Self::TypedCalls => "32 B typed calls from 256 Tokio tasks",
         }
     }
 }

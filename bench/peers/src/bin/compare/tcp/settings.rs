@@ -1,12 +1,14 @@
 //! Each contestant's best settings over loopback, as found with `--try`.
 
 use super::Work::{self, *};
-use crate::contestant::Contestant::{self, Bare, Omq, OmqThread, Sidelane, Ucp, Zeromq};
+use crate::contestant::Contestant::{self, Bare, Omq, OmqThread, Sidelane, Tonic, Ucp, Zeromq};
 
 impl Work {
     /// None if the contestant takes no part. One that is quicker asleep may sleep in any work.
     pub fn settings(self, contestant: Contestant) -> &'static [&'static str] {
         match (contestant, self) {
+            (Sidelane, TypedCalls) => &["", "--threaded"],
+            (Tonic, TypedCalls) => &["--direct", "--direct --connections 4", "--connections 4"],
             (Sidelane, _) => &[""],
             (Bare, RoundTrip) => &["", "--pauses 16"],
             (Bare, SleepingRoundTrip) => &["", "--poll"],
