@@ -35,6 +35,16 @@ install_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${missing[@]}" >&2
 }
 
+# make_venv DIRECTORY PACKAGE...: a Python environment with these, unless it is there.
+make_venv() {
+  [[ $(cat "$1/installed" 2>/dev/null) != "${*:2}" ]] || return 0
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv python3-dev ||
+    die "cannot install Python"
+  python3 -m venv --clear "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile "${@:2}" >&2
+  echo "${*:2}" >"$1/installed"
+}
+
 # The guest's kernel comes from apt's lists, which a fresh machine may not have.
 prepare_guest() {
   install_packages "${guest_packages[@]}" || die "cannot install what the guest needs"
@@ -63,6 +73,17 @@ build_tests() {
 copy_checkout() {
   git ls-files -z --cached --others --exclude-standard |
     tar -c --format=posix --null --ignore-failed-read -T - | tar -x -C "$1"
+}
+
+# Makes a git repository of them. The same files give the same commit.
+commit_checkout() {
+  rm -rf "$1"
+  mkdir -p "$1"
+  copy_checkout "$1"
+  git -C "$1" init --quiet
+  git -C "$1" add --all
+  GIT_AUTHOR_DATE='@0 +0000' GIT_COMMITTER_DATE='@0 +0000' \
+    git -C "$1" -c user.name=packages -c user.email=packages@localhost commit --quiet -m 'The checkout'
 }
 
 # Runs a shell command in a guest. The guest has a /tmp of its own, so a build there is shared in.
