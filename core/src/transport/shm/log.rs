@@ -26,8 +26,7 @@ use crate::base::prefetch;
 use crate::wire::frame::{Frame, LEAVE, MESSAGE, TAGGED, WORD};
 use crate::wire::tag::Tag;
 
-/// A chunk's first position is a multiple of this, which no chunk outgrows.
-pub(super) const LARGEST_CHUNK: usize = 256 << 10;
+const LARGEST_CHUNK: usize = 256 << 10;
 /// Lending a chunk costs about as much as a few copies, so it is made for this many messages.
 const MESSAGES_IN_A_CHUNK: usize = 1024;
 const FEWEST_MESSAGES: usize = 16;
@@ -70,7 +69,7 @@ impl Chunk {
 
     #[inline(always)]
     fn room_at(&self, position: u64) -> u64 {
-        self.size - (position & (self.size - 1))
+        self.size - position
     }
 }
 
@@ -123,7 +122,6 @@ pub(crate) struct Log {
 pub(crate) struct Invitation {
     pub(crate) chunk: SharedBuf,
     pub(super) offset: usize,
-    pub(super) position: u64,
     pub(super) tail: Arc<Tail>,
 }
 
@@ -142,12 +140,9 @@ impl Log {
         let offset = pool.offset_of(&buf).expect("it is the pool's");
         let chunk = Chunk { start: pool.memory().as_ptr().wrapping_add(offset), size: size as u64 };
         assert!(chunk.start.addr().is_multiple_of(WORD));
-        // Positions go on rising, so that an earlier chunk's words in this buffer are no frames.
-        let position =
-            (self.tail.position.load(Relaxed) | (LARGEST_CHUNK as u64 - 1)).wrapping_add(1);
         self.tail.buffer.set(Some((buf.freeze(), offset)));
-        chunk.store_frame(position, 0, Relaxed);
-        self.tail.position.store(position, Relaxed);
+        chunk.store_frame(0, 0, Relaxed);
+        self.tail.position.store(0, Relaxed);
         self.tail.size.store(chunk.size, Relaxed);
         self.tail.chunk.store(chunk.start, Relaxed);
         true
@@ -157,8 +152,7 @@ impl Log {
     pub(crate) fn invitation(&mut self) -> Option<Invitation> {
         let (chunk, offset) = self.tail.buffer.take()?;
         self.tail.buffer.set(Some((chunk.clone(), offset)));
-        let position = self.tail.position.load(Relaxed);
-        Some(Invitation { chunk, offset, position, tail: self.tail.clone() })
+        Some(Invitation { chunk, offset, tail: self.tail.clone() })
     }
 
     #[inline(always)]

@@ -197,7 +197,7 @@ fn a_log_is_read_whole_by_all<const WEAK: usize>() {
     let readers = links.clone().map(|link| {
         let chunk = chunk.clone();
         thread::spawn(move || {
-            let (mut reader, mut detour) = (Reader::default(), Reader::on_detour(0));
+            let (mut reader, mut detour) = (Reader::default(), Reader::on_detour());
             let mut borrowings = Borrowings::default();
             assert_eq!(await_frame(&mut reader, &link[0]).0.kind, JOIN);
             borrowings.add(0).unwrap();

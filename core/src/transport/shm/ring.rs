@@ -66,14 +66,23 @@ fn commit_at(ring: &impl Ring, position: u64, frame: Frame, spacing: Spacing) ->
         unlikely();
         ring.store_frame(next, 0, Relaxed);
     }
-    ring.store_frame(position, frame.encode() | spacing.flag | u64::from(position as u32), Release);
+    publish(ring, position, frame, spacing);
     next
 }
 
-/// The same for a frame with cache lines of its own.
+#[inline(always)]
+fn publish(ring: &impl Ring, position: u64, frame: Frame, spacing: Spacing) {
+    ring.store_frame(position, frame.encode() | spacing.flag | u64::from(position as u32), Release);
+}
+
+/// The same for a frame with cache lines of its own, in a log. The next word is always cleared, since
+/// some reader's CPU has nearly always fetched its line, and a look would wait for that.
 #[inline(always)]
 pub(super) fn commit_alone(ring: &impl Ring, position: u64, frame: Frame) -> u64 {
-    commit_at(ring, position, frame, PADDED)
+    let next = end_of(position, frame.content_len(), PADDED.alignment);
+    ring.store_frame(next, 0, Relaxed);
+    publish(ring, position, frame, PADDED);
+    next
 }
 
 /// The bytes that such a frame takes.
@@ -301,8 +310,8 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn on_detour(position: u32) -> Self {
-        Self { position: position.into(), credited: 0, is_on_detour: true }
+    pub(super) fn on_detour() -> Self {
+        Self { is_on_detour: true, ..Self::default() }
     }
 
     #[inline(always)]

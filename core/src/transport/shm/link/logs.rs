@@ -3,12 +3,12 @@
 use std::mem::replace;
 
 use super::{Link, OUTSIDE_THE_POOL};
-use crate::transport::shm::log::{Invitation, LARGEST_CHUNK};
+use crate::transport::shm::log::Invitation;
 use crate::transport::shm::ring::Reader;
 use crate::transport::shm::segment::Segment;
 use crate::transport::{self, WatchedWord};
 use crate::wire::Violation;
-use crate::wire::frame::{self, Incoming, JOIN, Loan};
+use crate::wire::frame::{Incoming, JOIN, Loan};
 
 /// What the reader goes back to, and the loan that it gives back then.
 pub(super) struct Detour {
@@ -20,10 +20,10 @@ pub(super) struct Detour {
 /// The side that publishes.
 impl Link {
     pub(super) fn send_into_log(&mut self, invitation: Invitation) -> WatchedWord {
-        let Invitation { chunk, offset, position, tail } = invitation;
+        let Invitation { chunk, offset, tail } = invitation;
         let loan =
             Loan { place: offset as u64, len: chunk.len(), key: self.details.lent.add(chunk) };
-        assert!(transport::Link::put(self, JOIN, &position.to_le_bytes(), &loan.encode()));
+        assert!(transport::Link::put(self, JOIN, &[], &loan.encode()));
         transport::Link::flush(self);
         self.writer.set_diverted(true);
         self.details.log = Some(tail);
@@ -49,21 +49,16 @@ impl Link {
 /// The side that subscribes.
 impl Link {
     pub(super) fn enter_log(&mut self, join: Incoming<'_>) -> Result<(), Violation> {
-        let (loan, position) =
-            (Loan::decode(join.body, usize::MAX)?, frame::snapshot(join.header)?);
-        let position = u64::from_le_bytes(position);
+        let loan = Loan::decode(join.body, usize::MAX)?;
         if self.details.detour.is_some() || self.details.knocker.is_none() {
             return Err("the peer lends a log that this side cannot read");
-        } else if !position.is_multiple_of(LARGEST_CHUNK as u64) {
-            return Err("a log begins at no valid position");
         }
         let pool = &self.details.peer_pool.mapping;
         let chunk = self.theirs.with_chunk(pool, loan.place as usize, loan.len);
         let (chunk, loan) =
             (chunk.ok_or(OUTSIDE_THE_POOL)?, self.details.borrowings.add(loan.key)?);
         transport::Link::end_batch(self);
-        // Only its low half is in the words, and a peer must not make it overflow.
-        let reader = replace(&mut self.reader, Reader::on_detour(position as u32));
+        let reader = replace(&mut self.reader, Reader::on_detour());
         self.details.detour =
             Some(Detour { theirs: replace(&mut self.theirs, chunk), reader, loan });
         self.start_reading_afresh();
