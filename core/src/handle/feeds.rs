@@ -107,6 +107,9 @@ impl Topic {
         size: Size,
         mut publish: impl FnMut(&mut Endpoint) -> Result<u64>,
     ) -> Result<u64> {
+        // With no subscriber that holds it back, a loop of these would never wait.
+        #[cfg(feature = "tokio")]
+        super::task::share_thread().await;
         let condition = Condition::Topic(self.id, size);
         self.handle.hub().until(condition, |core| Ok(publish(core.endpoint()?)?)).await
     }

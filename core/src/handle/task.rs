@@ -70,6 +70,23 @@ impl Driver {
     }
 }
 
+/// Counts towards a Tokio task's budget, and yields once if that is spent. It wakes itself, since
+/// another executor may be blocking within that task.
+pub(super) async fn share_thread() {
+    let mut has_yielded = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        let turn = tokio::task::coop::poll_proceed(cx).map(|budget| budget.made_progress());
+        if turn.is_pending() {
+            cx.waker().wake_by_ref();
+        }
+        turn
+    })
+    .await;
+}
+
 impl Drop for Driver {
     /// The runtime may be shutting down.
     fn drop(&mut self) {

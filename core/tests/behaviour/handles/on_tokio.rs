@@ -17,6 +17,7 @@ tests! {
         crowds_of_calls_and_lulls_lose_no_wake_up,
         a_send_in_a_crowd_gets_out_though_its_task_then_blocks,
         the_end_of_the_runtime_ends_every_wait;
+    SHM: a_loop_of_publishes_lets_other_tasks_run_and_can_be_blocked_on;
 }
 
 fn run(test: impl Future<Output = ()>) {
@@ -162,6 +163,19 @@ fn a_send_in_a_crowd_gets_out_though_its_task_then_blocks(net: &Net) {
                 assert_eq!(*server.recv().wait(DEADLINE).unwrap().unwrap(), *body);
             }
         }
+    });
+}
+
+fn a_loop_of_publishes_lets_other_tasks_run_and_can_be_blocked_on(_: &Net) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let handle = Handle::on_tokio(&config("")).unwrap();
+        let topic = handle.topic("ticks", sidelane::TopicOptions::new()).unwrap();
+        let other = tokio::spawn(async {});
+        while !other.is_finished() {
+            assert!(topic.publish(b"").await.unwrap() < 100_000);
+        }
+        (0..1000).for_each(|_| _ = topic.publish(b"").wait(DEADLINE).unwrap());
     });
 }
 
