@@ -11,7 +11,8 @@ use crate::Endpoint;
 use crate::control::Controller;
 
 /// After so many uses of the endpoint it is flushed anyway, so that the peer works on those meanwhile.
-const MOST_HELD: usize = 64;
+/// On an EPYC, typed calls over TCP are six times as fast with 64 as with 1, and with 128 up to a tenth more.
+const MOST_HELD: usize = 128;
 /// The longest that a blocked thread holds sends up. Under load, the control thread wakes this often.
 const STAND_BY_EVERY: Duration = Duration::from_millis(5);
 

@@ -76,6 +76,8 @@ pub use served::Call;
 pub(crate) use simulated::SimulatedDriver;
 pub use status::{Changes, Status};
 pub use streaming::CallStream;
+#[cfg(all(feature = "tokio", feature = "typed"))]
+pub(crate) use task::share_thread;
 #[cfg(feature = "tokio")]
 pub use tokio::Items;
 

@@ -72,7 +72,7 @@ impl Driver {
 
 /// Counts towards a Tokio task's budget, and yields once if that is spent. It wakes itself, since
 /// another executor may be blocking within that task.
-pub(super) async fn share_thread() {
+pub(crate) async fn share_thread() {
     let mut has_yielded = false;
     poll_fn(|cx| {
         if std::mem::replace(&mut has_yielded, true) {

@@ -42,7 +42,7 @@ impl<State: Send + Sync + 'static> Server<State> {
         loop {
             // Calls that never wait must not keep the thread from other tasks.
             #[cfg(feature = "tokio")]
-            tokio::task::coop::consume_budget().await;
+            crate::handle::share_thread().await;
             let next = waiting.next_to_start(&connection, &mut calls, self.max_calls);
             let Some(call) = streams.during(next).await else { break };
             match self.route_for(&call) {

@@ -8,7 +8,9 @@ impl Work {
     pub fn settings(self, contestant: Contestant) -> &'static [&'static str] {
         match (contestant, self) {
             (Sidelane, TypedCalls) => &["", "--threaded"],
-            (Tonic, TypedCalls) => &["--direct", "--direct --connections 4", "--connections 4"],
+            (Tonic, TypedCalls) => {
+                &["--direct", "--direct --connections 2", "--direct --connections 4"]
+            }
             (Sidelane, _) => &[""],
             (Bare, RoundTrip) => &["", "--pauses 16"],
             (Bare, SleepingRoundTrip) => &["", "--poll"],
