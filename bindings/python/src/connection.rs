@@ -3,16 +3,16 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use pyo3::prelude::*;
 use sidelane::handle::{self, Status};
 use sidelane::{Error, Result, SubscribeOptions};
 
 use crate::calls::Call;
 use crate::errors::duration;
-use crate::memory::{Body, Held, Message, Staged};
+use crate::memory::{Body, Held, Message, Staged, unchanging_bytes};
 use crate::topics::{Start, Subscription, lag_named};
-use crate::waiting::{Engine, Operation};
+use crate::waiting::{Engine, MOST_COPIED_WITH_GIL, Operation, wait_for};
 use crate::windows::{RemoteWindow, Window};
 
 #[pyclass(frozen, module = "sidelane._native")]
@@ -47,6 +47,27 @@ impl Connection {
     #[getter]
     fn closed(&self) -> bool {
         matches!(self.connection.status(), Status::Closed { .. })
+    }
+
+    /// Sends a short message if that needs no wait, at far less cost than an operation. If it says no,
+    /// nothing was sent, and `send` finds out why.
+    fn try_send(&self, data: &Bound<'_, PyAny>, header: &Bound<'_, PyAny>) -> bool {
+        let (Ok(running), Some(body), Some(header)) =
+            (self.engine.running(), unchanging_bytes(data), unchanging_bytes(header))
+        else {
+            return false;
+        };
+        let send = || self.connection.send_with_header(header, body).now_or_never();
+        let is_sent = body.len() <= MOST_COPIED_WITH_GIL && matches!(send(), Some(Ok(())));
+        if is_sent {
+            running.flush();
+        }
+        is_sent
+    }
+
+    fn wait_for_message(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let recv = self.connection.recv().map_ok(|message| message.map(Message::new));
+        wait_for(py, &self.engine, recv, timeout)
     }
 
     fn send(&self, data: &Bound<'_, PyAny>, header: &Bound<'_, PyAny>) -> PyResult<Operation> {

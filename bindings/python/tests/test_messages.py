@@ -64,13 +64,14 @@ def test_a_dropped_connection_closes(address: str) -> None:
         assert list(map(bytes, listener.accept(PATIENCE))) == [b"last"]
 
 
-def test_a_timeout_loses_nothing(pair: Pair) -> None:
+@pytest.mark.parametrize("size", [2000, MIB])
+def test_a_timeout_loses_nothing(pair: Pair, size: int) -> None:
     client, server = pair
     for timeout in (0, -1, 0.02):
         with pytest.raises(TimeoutError):
             server.recv(timeout)
-    sent = fill(lambda: client.send(pattern(MIB), timeout=0.1))
-    assert sent > 0 and all(server.recv(PATIENCE) == pattern(MIB) for _ in range(sent))
+    sent = fill(lambda: client.send(pattern(size), timeout=0.1))
+    assert sent > 0 and all(server.recv(PATIENCE) == pattern(size) for _ in range(sent))
     client.send(b"next")
     assert server.recv(math.inf) == b"next"
 

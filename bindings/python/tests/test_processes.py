@@ -132,7 +132,7 @@ def test_a_forked_child_gets_errors_and_harms_nothing(address: str) -> None:
         if os.fork() == 0:
             for use in '''listener.accept() client.recv() client.send(b"") client.call(1) client.alloc(1)
                 bytes(message) message.array() bytes(buffer) bytes(array) array.copy() array.__dlpack__()
-                sidelane.Array(array) window.read(0,8) topic.publish(b"") subscription.recv()'''.split():
+                sidelane.Array(array) client.send(message) window.read(0,8) topic.publish(b"") subscription.recv()'''.split():
                 try:
                     print(use, "gave", eval(use))
                 except RuntimeError as error:

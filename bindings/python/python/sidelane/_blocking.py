@@ -85,11 +85,12 @@ class Connection(_common.BaseConnection[Endpoint]):
 
         A Buffer is given up and not copied. Anything else is copied before this returns.
         """
-        self._native.send(data, header).wait(timeout)
+        if not self._native.try_send(data, header):
+            self._native.send(data, header).wait(timeout)
 
     def recv(self, timeout: float | None = None) -> Message | None:
         """The next message, or None once the peer has closed. A lost peer is a ConnectionError."""
-        return self._native.recv().wait(timeout)
+        return self._native.wait_for_message(timeout)
 
     def alloc(self, size: int, timeout: float | None = None) -> Buffer:
         """See Endpoint.alloc."""

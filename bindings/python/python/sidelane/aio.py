@@ -115,7 +115,8 @@ class Connection(_common.BaseConnection[Endpoint]):
     async def send(
         self, data: BytesLike, timeout: float | None = None, *, header: BytesLike = b""
     ) -> None:
-        await result(self._native.send(data, header), timeout)
+        if not self._native.try_send(data, header):
+            await result(self._native.send(data, header), timeout)
 
     async def recv(self, timeout: float | None = None) -> Message | None:
         return await result(self._native.recv(), timeout)

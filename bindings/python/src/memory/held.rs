@@ -11,6 +11,7 @@ use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use rustix::mm::{Advice, madvise};
 
 /// The view is boxed because an exporter may point into it.
 #[pyclass(frozen, module = "sidelane._native")]
@@ -116,6 +117,24 @@ impl Drop for Held {
         // SAFETY: the view was filled and is released once, with the GIL held by the invariant.
         unsafe { ffi::PyBuffer_Release(&raw mut *self.view) };
     }
+}
+
+/// Has the kernel supply the pages of a writable object now, without the GIL, so that a thread that
+/// fills it meanwhile does not stop for each. It changes no byte.
+#[pyfunction]
+pub fn populate(object: &Bound<'_, PyAny>) -> PyResult<()> {
+    /// A multiple of any page's size. Other threads cannot map memory during a step.
+    const STEP: usize = 2 << 20;
+    let held = Held::request_packed(object, ffi::PyBUF_WRITABLE)?;
+    let held = held.get();
+    object.py().detach(|| {
+        let (start, len) = (held.start(), held.view.len as usize);
+        for offset in (start.align_offset(STEP)..len.saturating_sub(STEP)).step_by(STEP) {
+            // SAFETY: the range is within what is held, and this advice leaves its contents alone.
+            let _ = unsafe { madvise(start.add(offset).cast(), STEP, Advice::LinuxPopulateWrite) };
+        }
+    });
+    Ok(())
 }
 
 /// A writable, contiguous object's memory, for a window.

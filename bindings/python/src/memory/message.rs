@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::ffi::c_int;
 
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 use pyo3::{IntoPyObjectExt, ffi};
 use sidelane::KeptMessage;
 use sidelane::polling::fork::Origin;
@@ -75,6 +76,15 @@ impl Message {
             _ => Err(PyErr::fetch(slf.py())),
         }
     }
+}
+
+/// Those of `bytes` or of a message, which can be read with no view.
+pub fn unchanging_bytes<'a>(object: &'a Bound<'_, PyAny>) -> Option<&'a [u8]> {
+    if let Ok(bytes) = object.cast_exact::<PyBytes>() {
+        return Some(bytes.as_bytes());
+    }
+    let message = object.cast_exact::<Message>().ok()?.get();
+    (!message.origin.is_inherited()).then(|| &message.kept[..])
 }
 
 /// What `==` gives for a bytes-like object of ours.

@@ -11,9 +11,9 @@ mod message;
 pub use array::Array;
 pub use body::{Body, Staged};
 pub use buffer::Buffer;
-pub use held::{Adopted, Held};
+pub use held::{Adopted, Held, populate};
 pub use layout::Layout;
-pub use message::Message;
+pub use message::{Message, unchanging_bytes};
 
 use pyo3::PyResult;
 use sidelane::polling::fork::Origin;

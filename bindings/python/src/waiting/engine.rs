@@ -13,6 +13,9 @@ use super::seats::{Seat, Seats};
 use super::sleeper::Sleeper;
 use crate::lock;
 
+/// Reading the clock takes as long as a turn.
+const SPINS_PER_CLOCK_READ: usize = 16;
+
 /// What all of an endpoint's Python objects hold. The last to go closes it.
 #[derive(Clone)]
 pub struct Engine(Arc<ProcessBound<Running>>);
@@ -55,7 +58,8 @@ impl Engine {
 
     /// Fails in a forked child.
     pub fn running(&self) -> Result<&Running> {
-        self.0.get().ok_or(Error::Inherited)
+        let Some(running) = self.0.get() else { return Err(Error::Inherited) };
+        Ok(running)
     }
 
     /// Closes all that this process has started, side by side.
@@ -93,16 +97,20 @@ impl Running {
     ) -> bool {
         let seat = Occupied(&self.seats, self.seats.take(Some(sleeper)));
         let driver = (seat.1 == Seat::Driver).then_some(&self.seats.driver);
+        let mut looks = 1;
         loop {
-            driver.map(|driver| driver.turn());
-            if sleeper.take_wake() && is_done() {
-                return true;
+            for _ in 0..std::mem::replace(&mut looks, 1) {
+                driver.map(|driver| driver.turn());
+                if sleeper.take_wake() && is_done() {
+                    return true;
+                }
             }
             let now = Instant::now();
             if limits.until.is_some_and(|until| now >= until) {
                 return false;
             }
             if limits.spin_until.is_none_or(|until| now < until) {
+                looks = SPINS_PER_CLOCK_READ;
                 std::hint::spin_loop();
             } else if driver.is_none_or(|driver| driver.prepare_sleep()) {
                 let left = limits.until.map(|until| until - now);

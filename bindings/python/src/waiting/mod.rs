@@ -7,5 +7,5 @@ mod sleeper;
 mod wakeups;
 
 pub use engine::Engine;
-pub use operation::Operation;
+pub use operation::{MOST_COPIED_WITH_GIL, Operation, wait_for};
 pub use wakeups::Wakeups;

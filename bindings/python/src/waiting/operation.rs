@@ -1,6 +1,6 @@
 //! A future of the library's, as a Python object.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Mutex;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ use crate::exit::end_daemon_thread;
 use crate::lock;
 
 /// Copying more than this takes long enough to be worth letting go of the GIL.
-const MOST_COPIED_WITH_GIL: usize = 64 << 10;
+pub const MOST_COPIED_WITH_GIL: usize = 64 << 10;
 /// A signal ends a sleep at once. This is for a spin, and for one that another thread took.
 const SIGNAL_CHECKS: Duration = Duration::from_millis(50);
 
@@ -101,7 +101,7 @@ impl Operation {
         let running = self.engine.running().map_err(exception)?;
         let (mut progress, waiter) = (self.take()?, Waiter::of_this_thread().map_err(exception)?);
         if !self.try_now(py, &mut progress, &waiter.waker) {
-            block(py, running, &waiter, &mut progress, timeout)?;
+            block(py, running, &waiter, progress.task.as_mut(), timeout)?;
         }
         self.finish(py, progress)
     }
@@ -128,11 +128,28 @@ impl Operation {
     }
 }
 
+/// As [`Operation::wait`], with no object made, for what copies nothing and must be quick.
+pub fn wait_for<T: for<'py> IntoPyObject<'py> + Send>(
+    py: Python<'_>,
+    engine: &Engine,
+    future: impl Future<Output = Result<T>> + Send,
+    timeout: Option<f64>,
+) -> PyResult<Py<PyAny>> {
+    let timeout = timeout.map_or(Ok(Duration::MAX), duration)?;
+    let running = engine.running().map_err(exception)?;
+    let (mut task, waiter) = (pin!(maybe_done(future)), Waiter::of_this_thread().map_err(exception)?);
+    if !task.as_mut().is_done(&waiter.waker) {
+        block(py, running, &waiter, task.as_mut(), timeout)?;
+    }
+    end_daemon_thread(py)?;
+    task.result(py)
+}
+
 fn block(
     py: Python<'_>,
     running: &Running,
     waiter: &Waiter,
-    progress: &mut Progress,
+    mut task: Pin<&mut (impl Task + ?Sized)>,
     timeout: Duration,
 ) -> PyResult<()> {
     let mut now = Instant::now();
@@ -140,13 +157,13 @@ fn block(
     loop {
         let check = waiter.is_main_thread.then(|| now + SIGNAL_CHECKS);
         let limits = Limits { spin_until, until: deadline.into_iter().chain(check).min() };
-        let is_done = || progress.task.as_mut().is_done(&waiter.waker);
+        let is_done = || task.as_mut().is_done(&waiter.waker);
         if py.detach(|| running.block(&waiter.sleeper, &limits, is_done)) {
             return Ok(());
         }
         py.check_signals()?;
         // A handler may have forked, or have waited too and so taken this wait's wake.
-        if progress.task.as_mut().is_done(&waiter.waker) {
+        if task.as_mut().is_done(&waiter.waker) {
             return Ok(());
         }
         now = Instant::now();

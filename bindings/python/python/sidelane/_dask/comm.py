@@ -5,6 +5,7 @@ import contextlib
 import ssl
 import struct
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,10 @@ from distributed.protocol.utils import host_array
 from distributed.utils import ensure_memoryview
 
 from sidelane._dask.stream import Stream, TlsStream
+from sidelane._native import populate
+
+# Getting fresh pages takes as long as filling them, so for a long frame another thread does it.
+LEAST_POPULATED = 8 << 20
 
 
 def comm_error(place: object, error: OSError) -> CommClosedError:
@@ -115,5 +120,7 @@ class SidelaneComm(Comm):
 
 async def _read(stream: Stream, length: int) -> memoryview:
     place = host_array(length)
+    if length >= LEAST_POPULATED:
+        threading.Thread(target=populate, args=[place], daemon=True).start()
     await stream.read_into(place)
     return place
