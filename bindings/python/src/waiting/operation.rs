@@ -137,7 +137,8 @@ pub fn wait_for<T: for<'py> IntoPyObject<'py> + Send>(
 ) -> PyResult<Py<PyAny>> {
     let timeout = timeout.map_or(Ok(Duration::MAX), duration)?;
     let running = engine.running().map_err(exception)?;
-    let (mut task, waiter) = (pin!(maybe_done(future)), Waiter::of_this_thread().map_err(exception)?);
+    let (mut task, waiter) =
+        (pin!(maybe_done(future)), Waiter::of_this_thread().map_err(exception)?);
     if !task.as_mut().is_done(&waiter.waker) {
         block(py, running, &waiter, task.as_mut(), timeout)?;
     }
