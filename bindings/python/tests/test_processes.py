@@ -120,6 +120,26 @@ def test_workers_of_multiprocessing_connect_and_exit_cleanly(method: str, tmp_pa
     assert run([interpreter, "-W", "ignore::DeprecationWarning", script, method]) == "0 1 2"
 
 
+def test_a_worker_that_connects_while_it_is_imported_loses_nothing(tmp_path: Path) -> None:
+    script = tmp_path / "workers.py"
+    script.write_text("""if True:
+        import multiprocessing, os, sidelane
+
+        def work():
+            connection.send(bytes(16 << 20))
+
+        if __name__ == "__main__":
+            listener, context = sidelane.listen("tcp://127.0.0.1:0"), multiprocessing.get_context("forkserver")
+            os.environ["PARENT"] = listener.address
+            context.set_forkserver_preload([])
+            context.Process(target=work).start()
+            print(*map(len, listener.accept(120)))
+        else:
+            connection = sidelane.connect(os.environ["PARENT"])
+    """)
+    assert run([python("")[0], script]) == str(16 * MIB)
+
+
 def test_a_forked_child_gets_errors_and_harms_nothing(address: str) -> None:
     code = """
         import warnings

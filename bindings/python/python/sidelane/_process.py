@@ -49,9 +49,18 @@ def _close_when_worker_ends() -> None:
         return
     import multiprocessing.util
 
-    if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
-        _worker_with_finalizer = os.getpid()
-        multiprocessing.util.Finalize(None, _close_unless_threads_remain, exitpriority=-1000)
+    _worker_with_finalizer = os.getpid()
+    if multiprocessing.parent_process() is None:
+        # A forkserver's worker imports its module before it knows that it is one.
+        multiprocessing.util.register_after_fork(default_endpoint, lambda _: _add_finalizer())
+    elif multiprocessing.get_start_method() != "spawn":
+        _add_finalizer()
+
+
+def _add_finalizer() -> None:
+    import multiprocessing.util
+
+    multiprocessing.util.Finalize(None, _close_unless_threads_remain, exitpriority=-1000)
 
 
 def _close_unless_threads_remain() -> None:

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use pyo3::Python;
 use sidelane::handle::Handle;
 use sidelane::polling::fork::{PerProcess, ProcessBound};
 use sidelane::{Config, Error, Result};
@@ -124,7 +125,10 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.close();
+        // The close can take seconds, and its peer may be a thread that needs the GIL.
+        if Python::try_attach(|py| py.detach(|| self.close())).is_none() {
+            self.close();
+        }
     }
 }
 
