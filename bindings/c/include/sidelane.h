@@ -288,7 +288,7 @@ int sidelane_send(sidelane_endpoint *endpoint, sidelane_conn_id conn, const void
 int sidelane_send_with_header(sidelane_endpoint *endpoint, sidelane_conn_id conn,
                               const void *header, size_t header_size, const void *data, size_t size);
 /* Every *_buffer function takes the buffer if it succeeds, and leaves it yours if it fails.
- * A large one from this endpoint's pool is not copied. */
+ * A large one is not copied. One that another endpoint has allocated is refused. */
 int sidelane_send_buffer(sidelane_endpoint *endpoint, sidelane_conn_id conn, sidelane_buffer *buffer);
 int sidelane_send_buffer_with_header(sidelane_endpoint *endpoint, sidelane_conn_id conn,
                                      const void *header, size_t header_size, sidelane_buffer *buffer);
@@ -406,7 +406,8 @@ int sidelane_window_adopt(void *memory, size_t size, uint32_t rights, sidelane_r
 void sidelane_window_free(sidelane_window *window);
 /* NULL gives 0. */
 size_t sidelane_window_size(const sidelane_window *window);
-/* A copy that races with a peer's write can be torn, unless both are of one aligned 8-byte word. */
+/* A copy that races with a peer's write can be torn, unless both are of one aligned 8-byte word.
+ * Your memory must not overlap the window's. */
 int sidelane_window_read(const sidelane_window *window, size_t offset, void *into, size_t size);
 int sidelane_window_write(const sidelane_window *window, size_t offset, const void *data, size_t size);
 /* On an aligned 8-byte word. `previous` is for what it held, or NULL. */
