@@ -198,7 +198,7 @@ fn readers_that_close_abort_or_die_give_their_chunks_back() {
         match leaving {
             0 => scene.sim.with(node, |_, cx| cx.close(conn)),
             1 => scene.sim.with(node, |_, cx| cx.abort(conn)),
-            _ => drop(scene.sim.kill(node)),
+            _ => scene.sim.kill(node),
         }
     }
     scene.publish(50, 32);
@@ -216,7 +216,7 @@ fn a_log_is_read_to_its_end_after_its_topic_or_its_publisher_is_gone() {
         scene.publish(80, 1000);
         assert_eq!(scene.readers(), [true; 2]);
         match is_killed {
-            true => drop(scene.sim.kill(scene.publisher)),
+            true => scene.sim.kill(scene.publisher),
             false => scene.sim.with(scene.publisher, |_, cx| cx.close_topic(topic)),
         }
         scene.sim.resume(node);

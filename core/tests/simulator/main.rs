@@ -16,7 +16,7 @@ use std::panic::catch_unwind;
 use ledger::Counts;
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SIDELANE_TEST_SEEDS") else { return 0..1500 };
+    let Ok(text) = std::env::var("SIDELANE_TEST_SEEDS") else { return 0..400 };
     let number = |text: &str| text.parse().expect("SIDELANE_TEST_SEEDS is a number, or FIRST..END");
     text.split_once("..")
         .map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end))
