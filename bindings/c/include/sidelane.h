@@ -410,7 +410,8 @@ size_t sidelane_window_size(const sidelane_window *window);
  * Your memory must not overlap the window's. */
 int sidelane_window_read(const sidelane_window *window, size_t offset, void *into, size_t size);
 int sidelane_window_write(const sidelane_window *window, size_t offset, const void *data, size_t size);
-/* On an aligned 8-byte word. `previous` is for what it held, or NULL. */
+/* On an aligned 8-byte word. `previous` is for what it held, or NULL. A window takes atomics from
+ * CPUs or from one RDMA card, never both. */
 int sidelane_window_fetch_add(const sidelane_window *window, size_t offset, uint64_t add, uint64_t *previous);
 int sidelane_window_compare_swap(const sidelane_window *window, size_t offset, uint64_t expected, uint64_t desired,
                                  uint64_t *previous);

@@ -9,6 +9,7 @@ use crate::buffer::{Offered, hand_over};
 use crate::endpoint::{Endpoint, on_endpoint};
 use crate::failure::Failed;
 use crate::ids::{Id, conn_id};
+use crate::messages::copier;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sidelane_call(
@@ -25,7 +26,7 @@ unsafe extern "C" fn sidelane_call(
         // SAFETY: it comes with its size.
         let (body, timeout) =
             (unsafe { data.get(size, "data") }?, duration(timeout_ns, "timeout_ns")?);
-        call.offer(core.call(conn_id(conn)?, method, body, timeout, token)?)
+        call.offer(core.call_with(conn_id(conn)?, method, size, copier(body), timeout, token)?)
     })
 }
 
@@ -61,7 +62,7 @@ unsafe extern "C" fn sidelane_respond(
 ) -> c_int {
     on_endpoint(endpoint, |_, core| {
         // SAFETY: it comes with its size.
-        Ok(core.respond(responder.get()?, unsafe { data.get(size, "data") }?)?)
+        Ok(core.respond_with(responder.get()?, size, copier(unsafe { data.get(size, "data") }?))?)
     })
 }
 

@@ -52,9 +52,14 @@ pub struct Recipient<'a> {
 impl Recipient<'_> {
     #[inline(always)]
     pub fn deliver(self, lender: &mut impl Lender, event: sidelane::Event<'_>) {
-        let sidelane::Event::Message(message) = event else {
-            return self.deliver_other(lender, event);
-        };
+        match event {
+            sidelane::Event::Message(message) => self.deliver_message(lender, message),
+            other => self.deliver_other(lender, other),
+        }
+    }
+
+    #[inline(always)]
+    pub fn deliver_message(self, lender: &mut impl Lender, message: Message<'_>) {
         let shown = self.endpoint.message_event.get();
         // SAFETY: C reads it only in a callback, and an endpoint's callbacks do not nest.
         let filling = unsafe { &mut *shown };
@@ -99,7 +104,7 @@ impl Recipient<'_> {
     }
 
     #[inline(never)]
-    fn deliver_other(self, lender: &mut impl Lender, event: sidelane::Event<'_>) {
+    pub fn deliver_other(self, lender: &mut impl Lender, event: sidelane::Event<'_>) {
         use sidelane::Event as Rust;
         let records = &self.endpoint.records;
         match event {

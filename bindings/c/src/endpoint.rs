@@ -49,14 +49,13 @@ pub struct Records {
     pub revocations: Vec<(Window, u64)>,
 }
 
+/// A fourth kind would make each match a jump through a table, which shows in a round trip.
 #[derive(Clone, Copy)]
 pub enum Access {
-    /// In the callback of a poll.
-    Polled(NonNull<Core>),
+    /// The caller's own: a box between polls, and a reborrow of it in the callback of one.
+    Own { core: NonNull<Core>, is_polling: bool },
     /// In a worker's callback.
     Working(NonNull<Context<'static>>),
-    /// The caller's own, between polls. It is a box.
-    Owned(NonNull<Core>),
     /// A worker's, between callbacks.
     None,
 }
@@ -75,7 +74,7 @@ impl Lender for Core {
 
     #[inline(always)]
     fn reborrow(&mut self) -> Access {
-        Access::Polled(self.into())
+        Access::Own { core: self.into(), is_polling: true }
     }
 }
 
@@ -94,7 +93,8 @@ impl Lender for Context<'_> {
 impl Endpoint {
     pub fn owning(core: Core) -> Self {
         let endpoint = Self::for_worker(&core);
-        endpoint.access.set(Access::Owned(Box::leak(Box::new(core)).into()));
+        let core = Box::leak(Box::new(core)).into();
+        endpoint.access.set(Access::Own { core, is_polling: false });
         endpoint
     }
 
@@ -123,8 +123,8 @@ impl Endpoint {
     #[inline(always)]
     pub fn check_between_polls(&self) -> Result {
         match self.access.get() {
-            Access::Owned(_) => Ok(()),
-            Access::Polled(_) => Err(Failed::invalid(
+            Access::Own { is_polling: false, .. } => Ok(()),
+            Access::Own { .. } => Err(Failed::invalid(
                 "a callback cannot poll, sleep on or free its endpoint; do that after the poll",
             )),
             _ => Err(Failed::invalid(
@@ -137,7 +137,7 @@ impl Endpoint {
     pub fn with_core<T>(&self, body: impl FnOnce(&mut Core) -> Result<T>) -> Result<T> {
         let core = match self.access.get() {
             // SAFETY: see the invariant.
-            Access::Polled(mut core) | Access::Owned(mut core) => unsafe { core.as_mut() },
+            Access::Own { mut core, .. } => unsafe { core.as_mut() },
             // SAFETY: as above.
             Access::Working(mut context) => unsafe { context.as_mut() }.core(),
             Access::None => {
@@ -164,7 +164,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if let Access::Owned(core) = self.access.get() {
+        if let Access::Own { core, is_polling: false } = self.access.get() {
             // SAFETY: it is the box that `owning` leaked, and no poll has it borrowed.
             drop(unsafe { Box::from_raw(core.as_ptr()) });
         }

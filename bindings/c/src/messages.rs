@@ -10,6 +10,30 @@ use crate::ids::conn_id;
 const MAX_HEADER: usize = 64;
 const _: () = assert!(MAX_HEADER == Core::MAX_HEADER);
 
+/// An encoder that copies `data`. C's sizes are never constants here, so each copy would otherwise
+/// be a call to `memcpy`, which shows in the round trip of a short message.
+#[inline(always)]
+pub fn copier(data: &[u8]) -> impl FnOnce(&mut [u8]) -> usize {
+    #[inline(always)]
+    |space| {
+        match data.len() {
+            16..=32 => copy_ends::<16>(space, data),
+            33..=64 => copy_ends::<32>(space, data),
+            8..=15 => copy_ends::<8>(space, data),
+            _ => space.copy_from_slice(data),
+        }
+        data.len()
+    }
+}
+
+/// Copies all of `data`, if it has from `N` to twice that many bytes.
+#[inline(always)]
+fn copy_ends<const N: usize>(space: &mut [u8], data: &[u8]) {
+    for start in [0, data.len() - N] {
+        space[start..][..N].copy_from_slice(&data[start..][..N]);
+    }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sidelane_send(
     endpoint: Option<&Endpoint>,
@@ -19,7 +43,7 @@ unsafe extern "C" fn sidelane_send(
 ) -> c_int {
     on_endpoint(endpoint, |_, core| {
         // SAFETY: it comes with its size.
-        Ok(core.send(conn_id(conn)?, unsafe { data.get(size, "data") }?)?)
+        Ok(core.send_with(conn_id(conn)?, size, copier(unsafe { data.get(size, "data") }?))?)
     })
 }
 

@@ -115,7 +115,11 @@ impl sidelane::Handler<Parcel> for Callbacks {
 
     #[inline(always)]
     fn event(&mut self, cx: &mut Context<'_>, event: sidelane::Event<'_>) {
-        self.recipient().deliver(cx, event);
+        // Taken apart first. Were it whole where a panic could drop it, each message would be copied.
+        match event {
+            sidelane::Event::Message(message) => self.recipient().deliver_message(cx, message),
+            other => self.recipient().deliver_other(cx, other),
+        }
     }
 
     #[inline(always)]

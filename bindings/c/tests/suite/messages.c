@@ -22,6 +22,11 @@ TEST(messages_of_every_size_arrive_whole_and_in_order) {
         const sidelane_event *message = AWAIT(server, MESSAGE);
         CHECK(message->conn == server.conn && holds(message, pattern, sizes[at]) && message->header_size == 0);
     }
+    /* Short ones are copied in several ways. */
+    for (size_t size = 2; size <= 65; size++) {
+        OK(sidelane_send(client.endpoint, client.conn, pattern + size, size));
+        CHECK(holds(AWAIT(server, MESSAGE), pattern + size, size));
+    }
 }
 
 TEST(headers_go_before_copies_and_buffers) {
