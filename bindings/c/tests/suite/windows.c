@@ -54,17 +54,23 @@ TEST(a_window_is_written_and_read) {
     sidelane_window_free(window);
 }
 
-TEST(both_sides_use_atomics) {
+TEST(a_peer_uses_atomics) {
     const sidelane_remote *remote = grant(ALL_RIGHTS);
-    uint64_t previous;
-    OK(sidelane_window_fetch_add(window, 8, 5, NULL));
+    OK(sidelane_window_write(window, 8, &(uint64_t){5}, 8));
     OK(sidelane_fetch_add(client.endpoint, remote, 8, 2, 1));
     CHECK(done(1)->value == 5);
     OK(sidelane_compare_swap(client.endpoint, remote, 8, 7, 40, 2));
-    CHECK(done(2)->value == 7);
-    OK(sidelane_window_compare_swap(window, 8, 40, 41, &previous));
-    CHECK(previous == 40 && window_holds(8, &(uint64_t){41}, 8));
+    CHECK(done(2)->value == 7 && window_holds(8, &(uint64_t){40}, 8));
     FAILS(INVALID, sidelane_fetch_add(client.endpoint, remote, 4, 1, 0));
+    sidelane_window_free(window);
+}
+
+TEST(the_owner_uses_atomics) {
+    uint64_t previous;
+    OK(sidelane_window_new(SIZE, ALL_RIGHTS, &window));
+    OK(sidelane_window_fetch_add(window, 8, 5, NULL));
+    OK(sidelane_window_compare_swap(window, 8, 5, 41, &previous));
+    CHECK(previous == 5 && window_holds(8, &(uint64_t){41}, 8));
     sidelane_window_free(window);
 }
 
@@ -77,11 +83,11 @@ TEST(bounds_rights_and_revocations_hold) {
     FAILS(DENIED, sidelane_write(client.endpoint, remote, 0, "x", 1, 0));
     FAILS(CLOSED, sidelane_read(server.endpoint, remote, 0, 1, 0));
     OK(sidelane_revoke(server.endpoint, window, 9));
-    sidelane_window_free(window);
     const sidelane_event *revoked = AWAIT(server, REVOKED);
     CHECK(revoked->token == 9 && revoked->status == SIDELANE_OK);
-    OK(sidelane_send(server.endpoint, server.conn, NULL, 0));
-    AWAIT(client, MESSAGE);
+    OK(sidelane_send_window(server.endpoint, server.conn, window, NULL, 0));
+    sidelane_window_free(window);
+    AWAIT(client, WINDOW);
     FAILS(REVOKED, sidelane_read(client.endpoint, remote, 0, 1, 0));
 }
 
