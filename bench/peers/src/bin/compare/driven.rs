@@ -51,6 +51,7 @@ fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
         _ if work.subscribers().is_some() && contestant == Contestant::Sidelane => {
             "fanout".to_owned()
         }
+        Work::FromC { .. } => "c".to_owned(),
         Work::Tcp(tcp::Work::EncryptedBulk) => "rustls".to_owned(),
         _ if contestant == Contestant::Bare => "tcp".to_owned(),
         _ if contestant == Contestant::OmqThread => "omq".to_owned(),
@@ -74,6 +75,7 @@ fn side(turn: &Turn<'_>, dir: &Path, is_server: bool) -> Command {
         command.env("GLIBC_TUNABLES", KEEP_FREED_MEMORY);
         command.args((work == tcp::Work::SleepingRoundTrip).then_some("--sleep"));
     }
+    command.args((work == Work::FromC { is_polled: true }).then_some("--poll"));
     command.args(is_server.then_some("--server"));
     command.args(work.verifies().then_some("--verify"));
     command.args(work.is_one_way().then_some("--stream"));

@@ -146,6 +146,7 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
             }
             (_, Contestant::Sidelane) => match entry.work {
                 Work::Tcp(work) => tcp::round(turn, work),
+                Work::FromC { .. } => driven::round(turn),
                 _ => sidelane::round(turn),
             },
             (_, Contestant::Ucp | Contestant::Uct) => ucx.round(turn),

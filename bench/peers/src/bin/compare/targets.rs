@@ -71,6 +71,9 @@ pub fn checks(summary: &Summary<'_>, scope: Scope) -> Vec<Check> {
         }
         Work::Paced { .. } if scope.metric == Metric::P50 => Vec::new(),
         Work::Paced { .. } => vec![against(Bound::AtMost(1.0), Aeron)],
+        Work::FromC { .. } => {
+            vec![check(Bound::AtMost(1.1), "Rust's", summary.best(Sidelane, small))]
+        }
         Work::BesideIdle => {
             vec![check(Bound::AtMost(1.5), "that with none", summary.best(Sidelane, small))]
         }

@@ -42,6 +42,8 @@ pub enum Group {
     Tasks,
     /// The cost of publishing 32 B and 1 KiB to one subscriber and to eight, and 1 MiB to eight
     Fanout,
+    /// 32 B round trip between C programs
+    C,
     /// Memory for many connections, and for a long run. For tcp: for each idle connection
     Memory,
     /// For rdma: instructions for a message sent and one received
@@ -68,6 +70,9 @@ pub enum Work {
     /// Open loop.
     Paced {
         rate: u64,
+    },
+    FromC {
+        is_polled: bool,
     },
     BesideIdle,
     FirstMessage,
@@ -130,6 +135,8 @@ impl Work {
             (Group::Tasks, vec![Self::PipelinedCalls, Self::TaskCalls]),
             (Group::Fanout, [SMALL, KIB].map(|size| Self::PublishToOne { size }).into()),
             (Group::Fanout, [SMALL, KIB, LARGE].map(|size| Self::Publish { size }).into()),
+            (Group::C, vec![Self::SMALL_ROUND_TRIP]),
+            (Group::C, [false, true].map(|is_polled| Self::FromC { is_polled }).into()),
             (Group::Sweep, sweep),
         ];
         let mut chosen = Vec::new();
@@ -219,6 +226,7 @@ impl Work {
             Self::Stream
                 | Self::RoundRobin
                 | Self::RoundTrip { size: SMALL | LARGE }
+                | Self::FromC { .. }
                 | Self::Call
                 | Self::Sleeping { shares_core: false }
         )
@@ -244,6 +252,8 @@ impl Work {
             Self::Stamped { .. } => format!("{size} round trip, only stamped"),
             Self::RoundRobin => format!("{size} one way, round {STREAMS} connections"),
             Self::Paced { rate } => format!("{size} at {}/s, {}", with_commas(rate), metric.name()),
+            Self::FromC { is_polled: false } => format!("{size} round trip, in C on workers"),
+            Self::FromC { is_polled: true } => format!("{size} round trip, in C loops that poll"),
             Self::BesideIdle => format!("{size} round trip beside 1,000 idle connections"),
             Self::FirstMessage | Self::FirstAmongMore => {
                 format!("First {size} on an idle one of {}, p50", with_commas(self.connections()))
