@@ -196,7 +196,11 @@ impl Topics {
             self.release(connections, key, sequence + 1);
         }
         if self.topics[topic].is_closed {
-            self.dismiss(connections, key, Ending::TopicClosed);
+            // A connection that is closing has not been sent what was published since.
+            let has_all = self.members[key].cursor >= self.topics[topic].next
+                || connections.slots[index].is_usable();
+            let ending = if has_all { Ending::TopicClosed } else { Ending::ConnectionClosed };
+            self.dismiss(connections, key, ending);
         } else if let Some((len, source)) = self.members[key].holds_back {
             self.topics[topic].check_holder(connections, &self.members[key], len, source)?;
             self.let_topic_go_on(connections, key);

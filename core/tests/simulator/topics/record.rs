@@ -175,7 +175,7 @@ impl Follower {
         let Some((instance, next)) = self.position else { return };
         let opening = self.record.known.borrow().get(&instance).copied();
         let end = opening.map_or(0, |opening| self.record.openings.borrow()[opening].next);
-        assert!(next >= end, "a topic's last updates were lost");
+        assert!(next >= end, "{:?} lost the last updates, {next}..{end}", self.options);
     }
 
     /// Whether nothing is owed to it.
