@@ -235,11 +235,11 @@ fn a_server_outlives_killed_clients(listen_at: &str, quick: usize) {
         (descriptors, maps.matches("memfd:").count(), heap.parse::<usize>().unwrap())
     };
     kill_clients(4);
-    eventually("only the pool is mapped", || usage().1 == 1);
+    eventually("only the pool and the knocks are mapped", || usage().1 == 2);
     let (descriptors, _, heap_kib) = usage();
     let count = if std::env::var_os("SIDELANE_TEST_FULL").is_some() { 1000 } else { quick };
     kill_clients(count);
-    eventually("all is as it was", || matches!(usage(), (now, 1, _) if now <= descriptors));
+    eventually("all is as it was", || matches!(usage(), (now, 2, _) if now <= descriptors));
     eprintln!(
         "after {count} killed clients: {:?}, from {descriptors} descriptors and {heap_kib} KiB of heap",
         usage()
