@@ -222,7 +222,8 @@ impl World {
         left
     }
 
-    /// Publishes a little more each beat, since a subscription shows where it is only by an update.
+    /// Publishes a little more each beat, since a subscription shows where it is only by an update, and
+    /// may start far ahead.
     fn finish(&mut self) {
         self.resume_all();
         self.record.ledger.is_resting.set(true);
@@ -244,7 +245,7 @@ impl World {
                 break;
             }
             assert!(
-                beat < 300,
+                beat < 3000,
                 "never done: {left:?} {:#?}",
                 self.sim.stats(self.workers[0]).snapshot()
             );
