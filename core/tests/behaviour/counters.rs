@@ -37,6 +37,8 @@ fn counters_add_up_and_outlive_their_connections(net: &Net) {
     client.until("all is back", |client| client.counters().pool_used_bytes == idle);
 
     server.freeze();
+    // Credit that was on its way must not come after the refusal.
+    client.linger(Duration::from_millis(200));
     let sent = client.fill(conn, |_| vec![0; 2000]) as u64;
     let whole = client.alloc(6 * MIB).unwrap();
     assert_eq!(client.alloc(6 * MIB).unwrap_err(), Error::PoolEmpty);
