@@ -288,6 +288,10 @@ impl Calls {
 
     /// Does what streams and relays leave to the control thread's ticks. Says whether more are needed.
     pub(crate) fn tick(&mut self, connections: &mut Connections) -> bool {
+        // On some hosts, reading the clock is a system call.
+        if !self.streams.has_deadlines() && self.relays.is_empty() {
+            return self.close_those_left(connections);
+        }
         let now = self.clock.now();
         let (overdue, has_deadlines) = self.streams.overdue(now);
         for call in overdue {

@@ -91,6 +91,10 @@ pub(super) struct Relays {
 }
 
 impl Relays {
+    pub(super) fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
     fn first(&self, conn: ConnId, line: Line) -> Option<usize> {
         self.connections.get(conn)?.lines[line as usize].front().copied()
     }

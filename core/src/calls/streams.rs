@@ -134,6 +134,10 @@ impl Streams {
         (overdue, has_deadlines)
     }
 
+    pub(super) fn has_deadlines(&mut self) -> bool {
+        self.0.iter_mut().any(|(_, all)| all.horizon.is_some())
+    }
+
     // Sending.
 
     pub(crate) fn send<B: Body>(
