@@ -63,7 +63,6 @@ impl<T> Out<T> {
 }
 
 /// Whether there can be so many items at `start`.
-#[inline(always)]
 pub fn check_array<T>(start: *const T, count: usize, name: &str) -> Result {
     if start.is_null() && count > 0 {
         Err(Failed::null(name))
@@ -74,14 +73,23 @@ pub fn check_array<T>(start: *const T, count: usize, name: &str) -> Result {
     }
 }
 
+/// Out of line, so that a send which has its bytes pays for two branches and no more.
+#[cold]
+#[inline(never)]
+fn check_absent_array<T>(start: *const T, count: usize, name: &str) -> Result {
+    check_array(start, count, name)
+}
+
 /// # Safety
 ///
 /// Unless it is null, `start` has `count` items that do not change for `'a`.
 #[inline(always)]
 pub unsafe fn array<'a, T>(start: *const T, count: usize, name: &str) -> Result<&'a [T]> {
-    check_array(start, count, name)?;
+    if start.is_null() || count > isize::MAX as usize / size_of::<T>() {
+        return check_absent_array(start, count, name).map(|()| &[][..]);
+    }
     // SAFETY: the caller vouches for it.
-    Ok(if start.is_null() { &[] } else { unsafe { slice::from_raw_parts(start, count) } })
+    Ok(unsafe { slice::from_raw_parts(start, count) })
 }
 
 /// Bytes of the caller's, or null. Their size is the next argument or field.

@@ -26,7 +26,14 @@ unsafe extern "C" fn sidelane_call(
         // SAFETY: it comes with its size.
         let (body, timeout) =
             (unsafe { data.get(size, "data") }?, duration(timeout_ns, "timeout_ns")?);
-        call.offer(core.call_with(conn_id(conn)?, method, size, copier(body), timeout, token)?)
+        call.offer(core.call_with(
+            conn_id(conn)?,
+            method,
+            body.len(),
+            copier(body),
+            timeout,
+            token,
+        )?)
     })
 }
 
@@ -62,7 +69,8 @@ unsafe extern "C" fn sidelane_respond(
 ) -> c_int {
     on_endpoint(endpoint, |_, core| {
         // SAFETY: it comes with its size.
-        Ok(core.respond_with(responder.get()?, size, copier(unsafe { data.get(size, "data") }?))?)
+        let body = unsafe { data.get(size, "data") }?;
+        Ok(core.respond_with(responder.get()?, body.len(), copier(body))?)
     })
 }
 

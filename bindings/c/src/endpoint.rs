@@ -1,7 +1,8 @@
 //! An endpoint as C holds it, which its callbacks use while a poll has it borrowed.
 //!
-//! Invariant: `access` is the one way to the Rust endpoint that may be used now. Whoever borrows
-//! through it calls into C only inside [`Endpoint::lend`], which puts a reborrow in its place.
+//! Invariant: `core` is the one way to the Rust endpoint that may be used now, and in a worker's
+//! callback it is a reborrow from `context`. Whoever borrows through either calls into C only inside
+//! [`Endpoint::lend`], which puts reborrows in their place.
 
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::HashSet;
@@ -25,7 +26,14 @@ pub type Core = sidelane::Endpoint;
 type KeepablePlace = NonNull<Option<Keepable<'static>>>;
 
 pub struct Endpoint {
-    access: Cell<Access>,
+    /// `None` between a worker's callbacks.
+    core: Cell<Option<NonNull<Core>>>,
+    /// Set in a worker's callbacks.
+    context: Cell<Option<NonNull<Context<'static>>>>,
+    /// The box of an endpoint that is the caller's own, and no worker's.
+    owned: Option<NonNull<Core>>,
+    /// Whether it is the caller's own, and no poll has it borrowed.
+    is_between_polls: Cell<bool>,
     /// The event that is being delivered, and its data until that is kept.
     pub keepable: Cell<Option<(*const Event, KeepablePlace)>>,
     /// Used again for each message, whose event then takes five stores to fill in.
@@ -49,21 +57,12 @@ pub struct Records {
     pub revocations: Vec<(Window, u64)>,
 }
 
-/// A fourth kind would make each match a jump through a table, which shows in a round trip.
-#[derive(Clone, Copy)]
-pub enum Access {
-    /// The caller's own: a box between polls, and a reborrow of it in the callback of one.
-    Own { core: NonNull<Core>, is_polling: bool },
-    /// In a worker's callback.
-    Working(NonNull<Context<'static>>),
-    /// A worker's, between callbacks.
-    None,
-}
-
 /// What a callback can be given the use of.
 pub trait Lender {
     fn core(&mut self) -> &mut Core;
-    fn reborrow(&mut self) -> Access;
+    /// Gives `endpoint` reborrows of this.
+    fn begin_loan(&mut self, endpoint: &Endpoint);
+    fn end_loan(endpoint: &Endpoint);
 }
 
 impl Lender for Core {
@@ -73,9 +72,13 @@ impl Lender for Core {
     }
 
     #[inline(always)]
-    fn reborrow(&mut self) -> Access {
-        Access::Own { core: self.into(), is_polling: true }
+    fn begin_loan(&mut self, endpoint: &Endpoint) {
+        endpoint.core.set(Some(self.into()));
     }
+
+    /// C does not run before the next loan, or the end of [`Endpoint::polling`].
+    #[inline(always)]
+    fn end_loan(_: &Endpoint) {}
 }
 
 impl Lender for Context<'_> {
@@ -85,22 +88,34 @@ impl Lender for Context<'_> {
     }
 
     #[inline(always)]
-    fn reborrow(&mut self) -> Access {
-        Access::Working(NonNull::from(self).cast())
+    fn begin_loan(&mut self, endpoint: &Endpoint) {
+        let mut context = NonNull::from(self);
+        endpoint.context.set(Some(context.cast()));
+        // SAFETY: it is `self`, which is borrowed for the loan.
+        endpoint.core.set(Some(unsafe { context.as_mut() }.core().into()));
+    }
+
+    #[inline(always)]
+    fn end_loan(endpoint: &Endpoint) {
+        endpoint.core.set(None);
+        endpoint.context.set(None);
     }
 }
 
 impl Endpoint {
     pub fn owning(core: Core) -> Self {
-        let endpoint = Self::for_worker(&core);
-        let core = Box::leak(Box::new(core)).into();
-        endpoint.access.set(Access::Own { core, is_polling: false });
+        let mut endpoint = Self::for_worker(&core);
+        endpoint.owned = Some(Box::leak(Box::new(core)).into());
+        endpoint.end_poll();
         endpoint
     }
 
     pub fn for_worker(core: &Core) -> Self {
         Self {
-            access: Cell::new(Access::None),
+            core: Cell::new(None),
+            context: Cell::new(None),
+            owned: None,
+            is_between_polls: Cell::new(false),
             keepable: Cell::new(None),
             message_event: UnsafeCell::new(Event::new(EVENT_MESSAGE)),
             waker: core.waker(),
@@ -112,22 +127,44 @@ impl Endpoint {
 
     /// Runs a callback. It cannot unwind, since its type is `extern "C"`.
     #[inline(always)]
-    pub fn lend<T>(&self, lender: &mut impl Lender, callback: impl FnOnce() -> T) -> T {
-        let before = self.access.replace(lender.reborrow());
+    pub fn lend<L: Lender, T>(&self, lender: &mut L, callback: impl FnOnce() -> T) -> T {
+        lender.begin_loan(self);
         let result = callback();
-        self.access.set(before);
+        L::end_loan(self);
         result
+    }
+
+    /// Runs a poll, which alone may lend the caller's own endpoint.
+    #[inline(always)]
+    pub fn polling<T>(&self, poll: impl FnOnce(&mut Core) -> Result<T>) -> Result<T> {
+        struct Ending<'a>(&'a Endpoint);
+        impl Drop for Ending<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.end_poll();
+            }
+        }
+        self.check_between_polls()?;
+        self.is_between_polls.set(false);
+        let _even_after_a_panic = Ending(self);
+        self.with_core(poll)
+    }
+
+    #[inline(always)]
+    fn end_poll(&self) {
+        self.core.set(self.owned);
+        self.is_between_polls.set(true);
     }
 
     /// Refuses what a callback must not do to its own endpoint.
     #[inline(always)]
     pub fn check_between_polls(&self) -> Result {
-        match self.access.get() {
-            Access::Own { is_polling: false, .. } => Ok(()),
-            Access::Own { .. } => Err(Failed::invalid(
+        match self.owned {
+            _ if self.is_between_polls.get() => Ok(()),
+            Some(_) => Err(Failed::invalid(
                 "a callback cannot poll, sleep on or free its endpoint; do that after the poll",
             )),
-            _ => Err(Failed::invalid(
+            None => Err(Failed::invalid(
                 "only its runtime polls, sleeps on or frees a worker's endpoint",
             )),
         }
@@ -135,18 +172,11 @@ impl Endpoint {
 
     #[inline(always)]
     pub fn with_core<T>(&self, body: impl FnOnce(&mut Core) -> Result<T>) -> Result<T> {
-        let core = match self.access.get() {
-            // SAFETY: see the invariant.
-            Access::Own { mut core, .. } => unsafe { core.as_mut() },
-            // SAFETY: as above.
-            Access::Working(mut context) => unsafe { context.as_mut() }.core(),
-            Access::None => {
-                return Err(Failed::invalid(
-                    "a worker's endpoint can be used only in its callbacks",
-                ));
-            }
+        let Some(mut core) = self.core.get() else {
+            return Err(Failed::invalid("a worker's endpoint can be used only in its callbacks"));
         };
-        body(core)
+        // SAFETY: see the invariant.
+        body(unsafe { core.as_mut() })
     }
 
     /// A connection that has not been through its `CLOSED` event.
@@ -164,7 +194,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        if let Access::Own { core, is_polling: false } = self.access.get() {
+        if let Some(core) = self.owned {
             // SAFETY: it is the box that `owning` leaked, and no poll has it borrowed.
             drop(unsafe { Box::from_raw(core.as_ptr()) });
         }
@@ -196,10 +226,14 @@ pub fn on_worker(
 ) -> c_int {
     guard(|| {
         let endpoint = required(endpoint, "endpoint")?;
-        let Access::Working(mut context) = endpoint.access.get() else {
+        let Some(mut context) = endpoint.context.get() else {
             return Err(Failed::invalid("this needs a worker's endpoint, in one of its callbacks"));
         };
         // SAFETY: see the invariant.
-        body(endpoint, unsafe { context.as_mut() })
+        let context = unsafe { context.as_mut() };
+        let outcome = body(endpoint, context);
+        // That use has outdated `core`.
+        context.begin_loan(endpoint);
+        outcome
     })
 }

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt::Display;
+use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sidelane::Error;
@@ -12,7 +13,7 @@ use crate::arguments::c_string;
 use crate::status::{ERR_CLOSED, ERR_INTERNAL, ERR_INVALID, OK, Status};
 
 /// The status of a failure whose message has been noted.
-pub struct Failed(c_int);
+pub struct Failed(NonZero<c_int>);
 
 pub type Result<T = ()> = std::result::Result<T, Failed>;
 
@@ -32,7 +33,7 @@ impl Failed {
     fn noting(status: c_int, message: Message) -> Self {
         // A thread that is ending may have lost its variables.
         let _ = LAST.try_with(|last| last.replace(message));
-        Self(status)
+        Self(NonZero::new(status).expect("a failure is not OK"))
     }
 
     #[cold]
@@ -63,7 +64,7 @@ impl Failed {
     /// Mends the message of a stale id that is not a connection's.
     #[cold]
     pub fn or_stale(self, what: &str) -> Self {
-        if self.0 == ERR_CLOSED { Self::stale(what) } else { self }
+        if self.0.get() == ERR_CLOSED { Self::stale(what) } else { self }
     }
 
     #[cold]
@@ -84,18 +85,19 @@ impl From<Error> for Failed {
 /// Runs the body of an exported function that returns a status.
 #[inline(always)]
 pub fn guard(body: impl FnOnce() -> Result) -> c_int {
-    guard_number(
-        #[inline(always)]
-        || body().map(|()| OK),
-    )
+    let outcome = catch_unwind(AssertUnwindSafe(body));
+    outcome
+        .unwrap_or_else(|panic| Err(Failed::panicked(panic)))
+        .map_or_else(|failed| failed.0.get(), |()| OK)
 }
 
 /// The same, for one that returns a number when it succeeds.
 #[inline(always)]
 pub fn guard_number(body: impl FnOnce() -> Result<c_int>) -> c_int {
     match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(number) | Err(Failed(number))) => number,
-        Err(panic) => Failed::panicked(panic).0,
+        Ok(Ok(number)) => number,
+        Ok(Err(Failed(status))) => status.get(),
+        Err(panic) => Failed::panicked(panic).0.get(),
     }
 }
 

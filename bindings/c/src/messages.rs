@@ -29,9 +29,9 @@ pub fn copier(data: &[u8]) -> impl FnOnce(&mut [u8]) -> usize {
 /// Copies all of `data`, if it has from `N` to twice that many bytes.
 #[inline(always)]
 fn copy_ends<const N: usize>(space: &mut [u8], data: &[u8]) {
-    for start in [0, data.len() - N] {
-        space[start..][..N].copy_from_slice(&data[start..][..N]);
-    }
+    let (space, last) = (&mut space[..data.len()], data.len() - N);
+    space[..N].copy_from_slice(&data[..N]);
+    space[last..].copy_from_slice(&data[last..]);
 }
 
 #[unsafe(no_mangle)]
@@ -43,7 +43,8 @@ unsafe extern "C" fn sidelane_send(
 ) -> c_int {
     on_endpoint(endpoint, |_, core| {
         // SAFETY: it comes with its size.
-        Ok(core.send_with(conn_id(conn)?, size, copier(unsafe { data.get(size, "data") }?))?)
+        let body = unsafe { data.get(size, "data") }?;
+        Ok(core.send_with(conn_id(conn)?, body.len(), copier(body))?)
     })
 }
 

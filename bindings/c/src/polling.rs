@@ -40,14 +40,16 @@ extern "C" fn sidelane_poll(
     guard_number(|| {
         let endpoint = required(endpoint, "endpoint")?;
         let recipient = Recipient { endpoint, on_event: required(on_event, "on_event")?, user };
-        endpoint.check_between_polls()?;
-        endpoint.with_core(|core| {
-            let work = core.poll(
-                #[inline(always)]
-                |core, event| recipient.deliver(core, event),
-            );
-            Ok(work.try_into().unwrap_or(c_int::MAX))
-        })
+        endpoint.polling(
+            #[inline(always)]
+            |core| {
+                let work = core.poll(
+                    #[inline(always)]
+                    |core, event| recipient.deliver(core, event),
+                );
+                Ok(work.try_into().unwrap_or(c_int::MAX))
+            },
+        )
     })
 }
 
