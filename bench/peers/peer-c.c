@@ -14,7 +14,7 @@ enum { WORDS = 4, WARM_UP_TRIPS = 100000 };
 typedef struct {
     char address[200];
     bool is_server, is_polled, is_done;
-    int64_t length, began, elapsed;
+    uint64_t length, began, elapsed; /* In ticks. */
     uint64_t received;
 } side;
 
@@ -33,15 +33,31 @@ static int64_t now(void) {
     return SIDELANE_SECONDS(time.tv_sec) + time.tv_nsec;
 }
 
+/* The clock of `sidelane bench`: the CPU's counter, timed against the monotonic clock. */
+static uint64_t ticks(void) {
+#if defined(__x86_64__)
+    return __builtin_ia32_rdtsc();
+#else
+    return (uint64_t)now();
+#endif
+}
+
+static double measure_tick_ns(void) {
+    int64_t began = now(), elapsed;
+    uint64_t first = ticks();
+    while ((elapsed = now() - began) < SIDELANE_MILLISECONDS(20)) {}
+    return (double)elapsed / (double)(ticks() - first);
+}
+
 static uint64_t stamp(uint64_t sequence) { return sequence * 0x9e3779b97f4a7c15; }
 
-static void send_payload(sidelane_endpoint *endpoint, sidelane_conn_id conn, uint64_t sequence) {
+static inline void send_payload(sidelane_endpoint *endpoint, sidelane_conn_id conn, uint64_t sequence) {
     uint64_t words[WORDS];
     for (int at = 0; at < WORDS; at++) words[at] = stamp(sequence) + at;
     must(sidelane_send(endpoint, conn, words, sizeof words));
 }
 
-static void check_payload(const sidelane_event *message, uint64_t sequence) {
+static inline void check_payload(const sidelane_event *message, uint64_t sequence) {
     uint64_t word, wrong = 0;
     if (message->size != WORDS * sizeof word) die("a payload had the wrong size");
     for (int at = 0; at < WORDS; at++) {
@@ -77,7 +93,7 @@ static void on_client_event(sidelane_endpoint *endpoint, const sidelane_event *e
     bool is_last = self->elapsed >= self->length;
     if (!is_last) send_payload(endpoint, event->conn, self->received + 1);
     /* As there, the clock is read for each trip, while the next message is on its way. */
-    int64_t time = now();
+    uint64_t time = ticks();
     if (self->received <= WARM_UP_TRIPS) self->began = time;
     self->elapsed = time - self->began;
     if (is_last) must(sidelane_close(endpoint, event->conn));
@@ -122,10 +138,11 @@ int main(int count, char **words) {
     };
     side self = {0};
     const char *core = "0";
+    double tick_ns = measure_tick_ns();
     for (int option; (option = getopt_long(count, words, "", options, NULL)) != -1;) {
         if (option == 'd') snprintf(self.address, sizeof self.address, "shm://%s/c", optarg);
         if (option == 'c') core = optarg;
-        if (option == 'm') self.length = SIDELANE_MILLISECONDS(atoi(optarg));
+        if (option == 'm') self.length = (uint64_t)(1e6 * atoi(optarg) / tick_ns);
         if (option == 's') self.is_server = true;
         if (option == 'p') self.is_polled = true;
         if (option == '?' || (option == 'z' && atoi(optarg) != 8 * WORDS)) die("cannot do what the arguments ask");
@@ -135,6 +152,6 @@ int main(int count, char **words) {
     if (getchar() == EOF) die("nobody said when to start");
     (self.is_polled ? run_polled : run_on_worker)(&self, self.is_server ? on_server_event : on_client_event, core);
     double trips = (double)(self.received - WARM_UP_TRIPS);
-    printf("{\"messages\": %.0f, \"round_trip_ns\": {\"mean\": %f}}\n", trips, (double)self.elapsed / trips);
+    printf("{\"messages\": %.0f, \"round_trip_ns\": {\"mean\": %f}}\n", trips, tick_ns * (double)self.elapsed / trips);
     getchar();
 }
