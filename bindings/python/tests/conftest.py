@@ -9,6 +9,8 @@ import pytest
 import sidelane
 from support import PATIENCE, Pair
 
+# With "rdma", SIDELANE_TEST_IP is the address of the device.
+TRANSPORTS = os.environ.get("SIDELANE_TEST_GROUPS", "shm,tcp").split(",")
 _names = itertools.count()
 
 
@@ -19,9 +21,11 @@ def own_directory() -> Iterator[None]:
         yield
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=TRANSPORTS)
 def address(request: pytest.FixtureRequest) -> str:
     """One to listen at."""
+    if request.param == "rdma":
+        return f"rdma://{os.environ['SIDELANE_TEST_IP']}:0"
     return f"shm://test-{next(_names)}" if request.param == "shm" else "tcp://127.0.0.1:0"
 
 

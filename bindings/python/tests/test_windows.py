@@ -22,8 +22,10 @@ def test_reads_writes_and_atomics(pair: Pair) -> None:
     assert remote.read(100, 5) == b"owner"
     remote.write(MIB, pattern(MIB), notice=7)
     assert pair[1].recv_notice(PATIENCE) == 7 and window.read(MIB, MIB) == pattern(MIB)
-    assert [remote.fetch_add(8, 5), window.fetch_add(8, -1)] == [0, 5]
-    assert [remote.compare_swap(8, 4, 9), window.compare_swap(8, 4, 1)] == [4, 9]
+    # A window takes atomics from a card or from CPUs, never both.
+    second = remote if pair[0].peer.transport == "rdma" else window
+    assert [remote.fetch_add(8, 5), second.fetch_add(8, -1)] == [0, 5]
+    assert [remote.compare_swap(8, 4, 9), second.compare_swap(8, 4, 1)] == [4, 9]
 
 
 def test_pieces_move_to_and_from_an_array(pair: Pair) -> None:
@@ -36,6 +38,15 @@ def test_pieces_move_to_and_from_an_array(pair: Pair) -> None:
     assert (array == blocks[::-2]).all()
     remote.write_many(local, numpy.array([[0, 0, 64]]).tolist())
     assert window.read(0, 64) == blocks[99].tobytes()
+
+
+@pytest.mark.parametrize("size", [9, MIB])
+def test_a_window_can_be_written_from_its_own_memory(size: int) -> None:
+    for source, offset in ((0, 3), (3, 0)):
+        memory, expected = bytearray(pattern(size + 3)), bytearray(pattern(size + 3))
+        expected[offset : offset + size] = expected[source : source + size]
+        sidelane.Window.adopt(memory).write(offset, memoryview(memory)[source : source + size])
+        assert memory == expected
 
 
 def test_adopted_memory_stays_put_until_its_window_goes(pair: Pair) -> None:
@@ -65,7 +76,7 @@ def test_adopted_memory_stays_put_until_its_window_goes(pair: Pair) -> None:
 
 def test_mistakes_change_nothing(pair: Pair) -> None:
     window, local = sidelane.Window(64, atomic=True, write=True), sidelane.Window(64)
-    remote = opened(pair, window)
+    remote, is_rdma = opened(pair, window), pair[0].peer.transport == "rdma"
     for outside in (
         lambda: window.read(0, 1 << 60),
         lambda: window.write(60, b"hello"),
@@ -83,8 +94,10 @@ def test_mistakes_change_nothing(pair: Pair) -> None:
         opened(pair, local).write(0, b"x")
     assert window.read(0, 64) == local.read(0, 64) == bytes(64)
     pair[1].endpoint.revoke(window)
-    with pytest.raises(PermissionError):
+    # A card that refuses a write ends the connection.
+    with pytest.raises((PermissionError, ConnectionResetError) if is_rdma else PermissionError):
         remote.write(0, b"x")
+    assert window.read(0, 64) == bytes(64)
 
 
 @pytest.mark.parametrize("address", ["shm"], indirect=True)
