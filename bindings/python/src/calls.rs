@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use sidelane::handle;
 
 use crate::errors::exception;
-use crate::memory::{Body, Staged};
+use crate::memory::{Body, Staged, copier};
 use crate::waiting::{Engine, Operation};
 
 #[pyclass(frozen, module = "sidelane._native")]
@@ -43,7 +43,7 @@ impl Call {
         let len = body.len();
         let respond = async move {
             match body.stage(|len| call.alloc(len)).await {
-                Ok(Staged::Bytes(bytes)) => call.respond(bytes).await?,
+                Ok(Staged::Bytes(bytes)) => call.respond_with(len, copier(bytes)).await?,
                 Ok(Staged::Pooled(buf)) => call.respond_buf(buf).await?,
                 // As with bytes, a response that the caller has given up on counts as sent.
                 Err(_) if call.time_left().is_some_and(|left| left.is_zero()) => {}

@@ -10,7 +10,7 @@ use sidelane::{Error, Result, SubscribeOptions};
 
 use crate::calls::Call;
 use crate::errors::duration;
-use crate::memory::{Body, Held, Message, Staged, unchanging_bytes};
+use crate::memory::{Body, Held, Message, Staged, copier, unchanging_bytes};
 use crate::topics::{Start, Subscription, lag_named};
 use crate::waiting::{Engine, MOST_COPIED_WITH_GIL, Operation, wait_for};
 use crate::windows::{RemoteWindow, Window};
@@ -66,7 +66,7 @@ impl Connection {
     }
 
     fn wait_for_message(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
-        let recv = self.connection.recv().map_ok(|message| message.map(Message::new));
+        let recv = || self.connection.recv().map_ok(|message| message.map(Message::new));
         wait_for(py, &self.engine, recv, timeout)
     }
 
@@ -75,6 +75,9 @@ impl Connection {
         let len = body.len();
         let operation = self.operation(|connection| async move {
             match body.stage(|len| connection.handle().alloc(len)).await? {
+                Staged::Bytes(bytes) if header.is_empty() => {
+                    connection.send_with(len, copier(bytes)).await?
+                }
                 Staged::Bytes(bytes) => connection.send_with_header(&header, bytes).await?,
                 Staged::Pooled(buf) => connection.send_buf_with_header(&header, buf).await?,
             }
@@ -98,7 +101,9 @@ impl Connection {
         let len = body.len();
         let operation = self.operation(|connection| async move {
             let response = match body.stage(|len| connection.handle().alloc(len)).await? {
-                Staged::Bytes(bytes) => connection.call(method, bytes, timeout).await?,
+                Staged::Bytes(bytes) => {
+                    connection.call_with(method, len, copier(bytes), timeout).await?
+                }
                 Staged::Pooled(buf) => connection.call_buf(method, buf, timeout).await?,
             };
             body.note_sent();
@@ -134,7 +139,7 @@ impl Connection {
     }
 
     fn send_window(&self, window: &Window, header: &Bound<'_, PyAny>) -> PyResult<Operation> {
-        let (window, header) = (window.0.clone(), Held::copy_of(header)?);
+        let (window, header) = (window.window.clone(), Held::copy_of(header)?);
         let send = |connection: handle::Connection| async move {
             connection.send_window(&window, &header).await
         };

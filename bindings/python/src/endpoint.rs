@@ -64,7 +64,10 @@ impl Endpoint {
 
     fn alloc(&self, size: usize) -> PyResult<Operation> {
         let handle = self.handle()?;
-        Ok(Operation::new(&self.0, async move { handle.alloc(size).await.map(Buffer::new) }))
+        Ok(Operation::new(
+            &self.0,
+            async move { Ok(Buffer::new(handle.alloc(size).await?, handle)) },
+        ))
     }
 
     fn alloc_array(&self, shape: Vec<isize>, dtype: &str) -> PyResult<Operation> {
@@ -72,7 +75,7 @@ impl Endpoint {
         Ok(Operation::new(&self.0, async move {
             let mut buf = handle.alloc(layout.message_len()).await?;
             layout.write_preamble(&mut buf);
-            Ok(Buffer::new(buf))
+            Ok(Buffer::new(buf, handle))
         }))
     }
 
@@ -84,7 +87,7 @@ impl Endpoint {
     }
 
     fn revoke(&self, window: &Window) -> PyResult<Operation> {
-        let (window, handle) = (window.0.clone(), self.handle()?);
+        let (window, handle) = (window.window.clone(), self.handle()?);
         Ok(Operation::new(&self.0, async move { handle.revoke(&window).await }))
     }
 

@@ -25,7 +25,7 @@ mod _native {
         endpoint::Endpoint,
         exit::{close_after_python, close_before_exit},
         listener::Listener,
-        memory::{Array, Buffer, Message, populate},
+        memory::{Array, Buffer, Message, dtype_names, populate},
         topics::{Subscription, Topic},
         waiting::{Operation, Wakeups},
         windows::{RemoteWindow, Window},

@@ -1,6 +1,7 @@
 //! Windows, as their owners and their peers see them.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -14,7 +15,11 @@ use crate::waiting::{Engine, Operation};
 ///
 /// The flags say what peers may do. Peers may be writing at any time, so it is reached by copying.
 #[pyclass(frozen, module = "sidelane")]
-pub struct Window(pub sidelane::Window);
+pub struct Window {
+    pub window: sidelane::Window,
+    /// The addresses of the memory that it has adopted, which Python can reach too.
+    adopted: Range<usize>,
+}
 
 fn rights(read: bool, write: bool, atomic: bool) -> Rights {
     let all = [(read, Rights::READ), (write, Rights::WRITE), (atomic, Rights::ATOMIC)];
@@ -35,7 +40,7 @@ impl Window {
     #[pyo3(signature = (size, *, read = true, write = false, atomic = false))]
     fn new(py: Python<'_>, size: usize, read: bool, write: bool, atomic: bool) -> PyResult<Self> {
         let window = py.detach(|| sidelane::Window::new(size, rights(read, write, atomic)));
-        window.map(Self).map_err(exception)
+        Ok(Self { window: window.map_err(exception)?, adopted: 0..0 })
     }
 
     /// Make a window of a writable, contiguous object such as an array, with no copy.
@@ -45,12 +50,14 @@ impl Window {
     #[staticmethod]
     #[pyo3(signature = (memory, *, read = true, write = false, atomic = false))]
     fn adopt(memory: &Bound<'_, PyAny>, read: bool, write: bool, atomic: bool) -> PyResult<Self> {
-        let window = sidelane::Window::adopt(Adopted::of(memory)?, rights(read, write, atomic));
-        window.map(Self).map_err(exception)
+        let memory = Adopted::of(memory)?;
+        let adopted = memory.addresses();
+        let window = sidelane::Window::adopt(memory, rights(read, write, atomic));
+        Ok(Self { window: window.map_err(exception)?, adopted })
     }
 
     fn __len__(&self) -> usize {
-        self.0.size()
+        self.window.size()
     }
 
     /// Copy `size` bytes out.
@@ -60,27 +67,32 @@ impl Window {
         offset: usize,
         size: usize,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        check_range(offset, size, self.0.size()).map_err(exception)?;
-        PyBytes::new_with(py, size, |into| self.0.read(offset, into).map_err(exception))
+        check_range(offset, size, self.window.size()).map_err(exception)?;
+        PyBytes::new_with(py, size, |into| self.window.read(offset, into).map_err(exception))
     }
 
-    /// Copy a bytes-like object in.
+    /// Copy a bytes-like object in, which may be a part of the window's own memory.
     fn write(&self, offset: usize, data: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.0.write(offset, Held::bytes_of(data)?.get().bytes()).map_err(exception)
+        let held = Held::bytes_of(data)?;
+        let (bytes, source) = (held.get().bytes(), held.get().addresses());
+        // A slice must not change while it is borrowed.
+        let overlaps = source.start < self.adopted.end && self.adopted.start < source.end;
+        let bytes = if overlaps { Cow::Owned(bytes.to_vec()) } else { Cow::Borrowed(bytes) };
+        self.window.write(offset, &bytes).map_err(exception)
     }
 
     /// Add to the 8-byte word at `offset`, and return what it held.
     fn fetch_add(&self, offset: usize, add: i128) -> PyResult<u64> {
-        self.0.fetch_add(offset, wrapped(add)).map_err(exception)
+        self.window.fetch_add(offset, wrapped(add)).map_err(exception)
     }
 
     /// Store `new` in the 8-byte word at `offset` if it holds `expected`, and return what it held.
     fn compare_swap(&self, offset: usize, expected: u64, new: u64) -> PyResult<u64> {
-        self.0.compare_swap(offset, expected, new).map_err(exception)
+        self.window.compare_swap(offset, expected, new).map_err(exception)
     }
 
     fn __repr__(&self) -> String {
-        format!("<sidelane.Window of {} bytes>", self.0.size())
+        format!("<sidelane.Window of {} bytes>", self.window.size())
     }
 }
 
@@ -116,7 +128,10 @@ impl RemoteWindow {
 
     fn read(&self, offset: usize, size: usize) -> Operation {
         let (connection, window) = self.parts();
-        let read = async move { connection.read(&window, offset, size).await.map(Buffer::new) };
+        let read = async move {
+            let buf = connection.read(&window, offset, size).await?;
+            Ok(Buffer::new(buf, connection.handle().clone()))
+        };
         Operation::new(&self.engine, read).moving(size)
     }
 
@@ -154,13 +169,15 @@ impl RemoteWindow {
     }
 
     fn read_many(&self, local: &Window, pieces: &Bound<'_, PyAny>) -> PyResult<Operation> {
-        let ((connection, window), local, pieces) = (self.parts(), local.0.clone(), list(pieces)?);
+        let ((connection, window), local, pieces) =
+            (self.parts(), local.window.clone(), list(pieces)?);
         let read = async move { connection.read_many(&window, &local, &pieces).await };
         Ok(Operation::new(&self.engine, read))
     }
 
     fn write_many(&self, local: &Window, pieces: &Bound<'_, PyAny>) -> PyResult<Operation> {
-        let ((connection, window), local, pieces) = (self.parts(), local.0.clone(), list(pieces)?);
+        let ((connection, window), local, pieces) =
+            (self.parts(), local.window.clone(), list(pieces)?);
         let write = async move { connection.write_many(&window, &local, &pieces).await };
         Ok(Operation::new(&self.engine, write))
     }

@@ -1,5 +1,6 @@
 """Arrays with their type and shape, through the buffer protocol and DLPack."""
 
+import contextlib
 import gc
 import sys
 from typing import Any
@@ -87,6 +88,15 @@ def test_an_imported_tensor_is_let_go_once(pair: Pair) -> None:
     assert sys.getrefcount(sent) == unused
 
 
+def test_a_tensor_whose_memory_has_the_wrong_sign_is_refused(pair: Pair) -> None:
+    tensor: Any = OnlyDLPack(CUBE)
+    tensor.is_neg = lambda: False
+    assert_same(numpy.asarray(carried(pair, tensor).array()), CUBE)
+    tensor.is_neg = lambda: True
+    with pytest.raises(BufferError, match="resolve_neg"):
+        sidelane.Array(tensor)
+
+
 def test_a_consumer_that_may_write_gets_a_copy(pair: Pair) -> None:
     array = carried(pair, CUBE).array()
     # PyTorch asks as NumPy does, and then ignores that the answer is read-only.
@@ -119,8 +129,18 @@ def test_an_array_is_filled_in_the_pool(pair: Pair) -> None:
 def test_a_type_that_numpy_lacks_travels_by_dlpack(pair: Pair) -> None:
     array = carried(pair, pair[0].alloc_array(3, "torch.bfloat16").array()).array()
     assert (array.dtype, array.shape) == ("bfloat16", (3,))
-    with pytest.raises(BufferError, match="DLPack"):
-        memoryview(array)
+    for convert in (memoryview, numpy.asarray):
+        with pytest.raises(BufferError, match="DLPack"):
+            convert(array)
+
+
+def test_a_type_can_be_spelt_as_for_numpy(pair: Pair) -> None:
+    spellings: list[Any] = [*TYPES, float, int, complex, bool, "<f4", "double", numpy.longlong]
+    for dtype in spellings:
+        assert numpy.asarray(pair[0].alloc_array(3, dtype).array()).dtype == numpy.dtype(dtype)
+    for unfit in (object, "O", ">f4", str, "i4,f4", "nonsense", "torch.float"):
+        with pytest.raises(TypeError, match="must be one of"):
+            pair[0].alloc_array(3, unfit)
 
 
 def test_what_is_no_plain_array_is_refused(pair: Pair) -> None:
@@ -132,8 +152,15 @@ def test_what_is_no_plain_array_is_refused(pair: Pair) -> None:
     for shape in ([-1], [1 << 62, 4], [1] * 65):
         with pytest.raises(ValueError, match="shape"):
             pair[0].alloc_array(shape, "int8")
-    with pytest.raises(TypeError, match="Python objects"):
-        sidelane.Window.adopt(others[0])
+
+
+def test_no_type_that_a_peer_names_gives_python_objects(pair: Pair) -> None:
+    good, found = bytes(carried(pair, numpy.zeros(2, numpy.int64))), set()
+    for kind in range(256):
+        pair[0].send(good[:4] + bytes([kind]) + good[5:])
+        with contextlib.suppress(ValueError):
+            found.add(numpy.asarray(present(pair[1].recv(PATIENCE)).array()).dtype.name)
+    assert found == {"int64", "uint64", "float64", "complex64"}
 
 
 def test_a_damaged_array_is_an_error_or_stays_within_its_message(pair: Pair) -> None:

@@ -1,14 +1,17 @@
 """Buffers and messages: nothing is copied, changed after it was sent, or freed under a view."""
 
+import ctypes
 import gc
+import itertools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy
 import pytest
 
 import sidelane
-from support import MIB, PATIENCE, Pair, fill, pattern, present
+from support import MIB, PATIENCE, Pair, fill, pattern, present, python, run
 
 
 def file_behind(view: Any) -> list[str]:
@@ -61,7 +64,7 @@ def test_a_buffer_with_a_view_cannot_be_sent_or_cut(pair: Pair) -> None:
     buffer.truncate(5)
     client.send(buffer)
     assert server.recv(PATIENCE) == b"whole"
-    for reuse in (memoryview, client.send):
+    for reuse in (memoryview, numpy.asarray, client.send):
         with pytest.raises(ValueError, match="given up"):
             reuse(buffer)
 
@@ -103,3 +106,52 @@ def test_memory_goes_back_to_the_pool_with_its_last_view(pair: Pair) -> None:
     assert 1 < fill(lambda: views.append(memoryview(client.alloc(4 * MIB, timeout=0)))) <= 4
     views.pop()
     assert len(client.alloc(4 * MIB, PATIENCE)) == 4 * MIB
+
+
+@pytest.mark.parametrize("address", ["shm"], indirect=True)
+def test_the_addresses_of_python_objects_are_never_taken_for_bytes(pair: Pair) -> None:
+    client, server = pair
+    window, topic = sidelane.Window(4096, write=True), client.endpoint.topic("news")
+    server.send_window(window)
+    remote = present(client.recv_window(PATIENCE))
+    uses: list[Callable[[Any], object]] = [
+        client.send,
+        lambda data: client.send(b"", header=data),
+        lambda data: client.call(1, data, timeout=0),
+        lambda data: window.write(0, data),
+        lambda data: remote.write(0, data),
+        topic.publish,
+        sidelane.Window.adopt,
+    ]
+    kinds: list[Any] = ["O", "i8,O", "M8[s],O", [("a", [("b", "O", 2)])], [("a:", "O")], "T"]
+    holders: list[Any] = [numpy.zeros(2, kind) for kind in kinds]
+    holders += [holders[1][["f0"]], memoryview(holders[0]), (ctypes.py_object * 2)()]
+    for holder, use in itertools.product(holders, uses):
+        with pytest.raises(TypeError, match="Python objects"):
+            use(holder)
+    harmless: list[Any] = ["M8[s]", [("Odds", "f8")]]
+    for plain in (numpy.ones(2, kind) for kind in harmless):
+        client.send(plain)
+        assert server.recv(PATIENCE) == plain.tobytes()
+
+
+@pytest.mark.parametrize("source", ["near.alloc(4096)", "client.recv_window().read(0, 4096)"])
+def test_an_array_that_has_let_its_view_go_cannot_crash(source: str) -> None:
+    code = f"""
+        import numpy
+        near, listener = sidelane.Endpoint(), sidelane.listen("shm://escaped")
+        client, server = near.connect(listener.address), listener.accept()
+        server.send_window(sidelane.Window(4096))
+        buffer = {source}
+        array = numpy.ndarray(4096, numpy.uint8, buffer)
+        client.send(buffer)
+        server.recv()
+        del near, client, buffer
+        assert server.recv() is None
+        # The library's thread may be the last to let go of a pool.
+        for value in range(50):
+            array[:] = value
+            time.sleep(0.01)
+        print(array[-1])
+    """
+    assert run(python(code)) == "49"

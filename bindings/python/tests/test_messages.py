@@ -38,6 +38,18 @@ def test_any_bytes_like_object_can_be_sent(pair: Pair) -> None:
         assert client.recv(PATIENCE) == data
 
 
+def test_a_long_copy_is_whole_wherever_it_starts_and_ends(pair: Pair) -> None:
+    client, server = pair
+    data = memoryview(pattern(4 * MIB + 200))
+    for part in (data[: 4 * MIB], data[1:], data[16:-9]):
+        client.send(part)
+        assert server.recv(PATIENCE) == part
+    # The second row starts at an odd address in the pool.
+    rows = numpy.broadcast_to(data[1:], (2, len(data) - 1))
+    client.send(sidelane.Array(rows))
+    assert (numpy.asarray(present(server.recv(PATIENCE)).array()) == rows).all()
+
+
 def test_a_graceful_close_comes_after_every_message(pair: Pair) -> None:
     client, server = pair
     with client:

@@ -65,6 +65,26 @@ def test_a_wait_goes_on_after_a_handler_that_returns() -> None:
     assert run(python(code)).split() == ["first", "second"]
 
 
+def test_dropping_an_endpoint_lets_other_threads_run() -> None:
+    code = """
+        import contextlib
+        listener = sidelane.listen("tcp://127.0.0.1:0")
+        client = sidelane.Endpoint({"timeouts.close": "20s"}).connect(listener.address)
+        server, may_read, received = listener.accept(), threading.Event(), []
+        # Until the connection is full, so that the close has to wait for the reader.
+        with contextlib.suppress(TimeoutError):
+            while True:
+                client.send(bytes(1 << 20), timeout=1)
+        threading.Thread(target=lambda: may_read.wait() and received.extend(map(len, server))).start()
+        # From here on, the reader runs only if this thread lets go of the GIL.
+        sys.setswitchinterval(1000)
+        may_read.set()
+        del client
+        print(len(received) > 0)
+    """
+    assert run(python(code)) == "True"
+
+
 def test_a_wait_sleeps() -> None:
     code = """
         listener = sidelane.listen("shm://asleep")
@@ -142,7 +162,7 @@ def test_a_worker_that_connects_while_it_is_imported_loses_nothing(tmp_path: Pat
 
 def test_a_forked_child_gets_errors_and_harms_nothing(address: str) -> None:
     code = """
-        import warnings
+        import numpy, warnings
         warnings.simplefilter("ignore", DeprecationWarning)
         listener = sidelane.listen(sys.argv[1])
         client, server = sidelane.connect(listener.address), listener.accept()
@@ -151,7 +171,7 @@ def test_a_forked_child_gets_errors_and_harms_nothing(address: str) -> None:
         array, window, subscription = message.array(), sidelane.Window(8), client.subscribe("news")
         if os.fork() == 0:
             for use in '''listener.accept() client.recv() client.send(b"") client.call(1) client.alloc(1)
-                bytes(message) message.array() bytes(buffer) bytes(array) array.copy() array.__dlpack__()
+                bytes(message) message.array() bytes(buffer) bytes(array) numpy.asarray(array) array.copy() array.__dlpack__()
                 sidelane.Array(array) client.send(message) window.read(0,8) topic.publish(b"") subscription.recv()'''.split():
                 try:
                     print(use, "gave", eval(use))

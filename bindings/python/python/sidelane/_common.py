@@ -4,7 +4,7 @@ import errno
 import operator
 import os
 from collections.abc import Sequence
-from typing import Generic, Self, SupportsIndex, TypeVar
+from typing import Any, Generic, Self, SupportsIndex, TypeVar
 
 from sidelane import _native
 from sidelane._native import Buffer, Message, Operation, Peer
@@ -13,6 +13,21 @@ from sidelane._types import Settings
 
 EndpointT = TypeVar("EndpointT", bound="BaseEndpoint")
 Shape = SupportsIndex | Sequence[SupportsIndex]
+
+_DTYPE_NAMES = frozenset(_native.dtype_names())
+
+
+def _dtype_name(dtype: Any) -> str:
+    """Takes a name such as "float32", a type of PyTorch's, or whatever numpy.dtype() takes."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name in _DTYPE_NAMES:
+        return name
+    try:
+        import numpy
+
+        return str(numpy.dtype(dtype))
+    except (ImportError, TypeError):
+        return name
 
 
 def closed_listener() -> OSError:
@@ -68,9 +83,7 @@ class BaseEndpoint:
 
     def _alloc_array(self, shape: Shape, dtype: object) -> "Operation[Buffer]":
         lengths = shape if isinstance(shape, Sequence) else [shape]
-        # Such as numpy.float32, numpy.dtype("float32"), torch.float32 or "float32".
-        name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-        return self._native.alloc_array([operator.index(length) for length in lengths], name)
+        return self._native.alloc_array(list(map(operator.index, lengths)), _dtype_name(dtype))
 
 
 class BaseListener(Closing, Generic[EndpointT]):

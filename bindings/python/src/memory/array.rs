@@ -5,16 +5,17 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
-use std::ptr;
+use std::slice;
 
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyTuple};
+use pyo3::types::{PyByteArray, PyDict, PyTuple};
 use sidelane::polling::fork::Origin;
 
+use super::copying::copy;
 use super::layout::Dtype;
-use super::{Held, Layout, check_origin, dlpack};
+use super::{Held, Layout, check_origin, dlpack, to_numpy};
 
 /// An array that travels with its type and shape.
 ///
@@ -109,7 +110,7 @@ impl Array {
     fn gather_axes(&self, mut axes: std::ops::Range<usize>, from: *const u8, into: &mut [u8]) {
         let Some(axis) = axes.next() else {
             // SAFETY: past the scattered axes, `from` is at a packed run that is as long as `into`.
-            return unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+            return copy(into, unsafe { slice::from_raw_parts(from, into.len()) });
         };
         let parts = into.chunks_exact_mut(into.len() / self.layout.shape()[axis] as usize);
         for (index, part) in (0..).zip(parts) {
@@ -196,6 +197,15 @@ impl Array {
 
     fn __dlpack_device__(&self) -> (i32, i32) {
         dlpack::CPU
+    }
+
+    #[pyo3(signature = (dtype = None, **options))]
+    fn __array__<'py>(
+        slf: &Bound<'py, Self>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        to_numpy(slf, dtype, options)
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {

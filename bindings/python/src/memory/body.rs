@@ -5,6 +5,7 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use sidelane::{Buf, Result, SharedBuf};
 
+use super::copying::copy;
 use super::{Array, Buffer, Held};
 
 /// It can be read and dropped without the GIL.
@@ -71,7 +72,7 @@ impl Body {
             Staged::Pooled(buf) => Ok(buf),
             Staged::Bytes(bytes) => {
                 let mut buf = alloc(bytes.len()).await?;
-                buf.copy_from_slice(bytes);
+                copy(&mut buf, bytes);
                 Ok(buf.freeze())
             }
         }

@@ -1,7 +1,7 @@
 //! A writable buffer of the pool.
 //!
 //! Invariant: while `views` is above 0 the buffer stays in `State::Writable`, and Rust does not
-//! touch its bytes. So nothing that Python can write to is ever sent or freed.
+//! touch its bytes. So nothing that Python has a view of is ever sent or freed.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -11,11 +11,13 @@ use std::sync::{Mutex, MutexGuard};
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use sidelane::polling::fork::Origin;
+use pyo3::types::PyDict;
+use sidelane::handle::Handle;
+use sidelane::polling::fork::{Origin, ProcessBound};
 use sidelane::{Buf, SharedBuf};
 
 use super::message::have_equal_bytes;
-use super::{Array, check_origin};
+use super::{Array, check_origin, to_numpy};
 use crate::lock;
 
 /// Writable memory in the pool: a bytes-like object that is sent with no copy.
@@ -27,6 +29,9 @@ pub struct Buffer {
     state: Mutex<State>,
     views: AtomicUsize,
     origin: Origin,
+    /// Keeps the pool mapped. `numpy.ndarray(buffer=...)` and `torch.frombuffer` let their views go,
+    /// and go on using the address for as long as they hold this object.
+    _pool: ProcessBound<Handle>,
 }
 
 enum State {
@@ -41,10 +46,10 @@ enum State {
 }
 
 impl Buffer {
-    pub fn new(mut buf: Buf) -> Self {
+    pub fn new(mut buf: Buf, pool: Handle) -> Self {
         let address = buf.as_mut_ptr().expose_provenance();
         let state = Mutex::new(State::Writable { buf, address });
-        Self { state, views: 0.into(), origin: Origin::here() }
+        Self { state, views: 0.into(), origin: Origin::here(), _pool: ProcessBound::new(pool) }
     }
 
     fn state(&self) -> PyResult<MutexGuard<'_, State>> {
@@ -111,6 +116,15 @@ impl Buffer {
 
     fn __eq__(slf: &Bound<'_, Self>, other: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
         have_equal_bytes(slf, other)
+    }
+
+    #[pyo3(signature = (dtype = None, **options))]
+    fn __array__<'py>(
+        slf: &Bound<'py, Self>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        to_numpy(slf, dtype, options)
     }
 
     fn __repr__(&self) -> String {

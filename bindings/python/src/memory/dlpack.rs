@@ -158,6 +158,10 @@ const UNKNOWN: &str = "__dlpack__ gave something other than a tensor of DLPack 1
 
 pub fn import(data: &Bound<'_, PyAny>) -> PyResult<Array> {
     let py = data.py();
+    // PyTorch exports such a tensor's memory as it is, with the wrong sign.
+    if data.call_method0("is_neg").is_ok_and(|is_neg| is_neg.is_truthy().unwrap_or(false)) {
+        return Err(PyBufferError::new_err("the tensor is negated lazily; use its resolve_neg()"));
+    }
     let options = [("max_version", (1, 0))].into_py_dict(py)?;
     let capsule = match data.call_method("__dlpack__", (), Some(&options)) {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => data.call_method0("__dlpack__"),

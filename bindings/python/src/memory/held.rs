@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int};
+use std::ops::Range;
 use std::slice;
 
 use pyo3::exceptions::{PyBufferError, PyTypeError};
@@ -38,10 +39,25 @@ impl Held {
         Py::new(object.py(), Self { view, is_packed })
     }
 
-    /// Some exporters ignore the flags, and give what they have.
+    /// Holds plain bytes. Some exporters ignore the flags, and give what they have.
     fn request_packed(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Py<Self>> {
-        let held = Self::request(object, flags)?;
-        if !held.get().is_packed {
+        let (held, has_objects) =
+            match Self::request(object, flags | ffi::PyBUF_FORMAT | ffi::PyBUF_ND) {
+                Ok(held) => {
+                    let format = held.get().item().0;
+                    // A view of some of a structure's fields shows the others as padding.
+                    let has_objects = names_objects(format)
+                        || format.starts_with(b"T{") && dtype_has_objects(object);
+                    (held, has_objects)
+                }
+                // NumPy has no format for some types, such as dates and its strings of any length.
+                Err(_) => (Self::request(object, flags)?, dtype_has_objects(object)),
+            };
+        if has_objects {
+            return Err(PyTypeError::new_err(
+                "its items hold Python objects, whose addresses are not data; convert or serialise them",
+            ));
+        } else if !held.get().is_packed {
             return Err(PyBufferError::new_err("the object is not contiguous in C order"));
         } else if flags & ffi::PyBUF_WRITABLE != 0 && held.get().is_readonly() {
             return Err(PyBufferError::new_err("the object is read-only"));
@@ -78,6 +94,11 @@ impl Held {
         // SAFETY: see the invariant. As with a socket, a Python thread that writes to the object
         // meanwhile changes only what is copied from it.
         unsafe { slice::from_raw_parts(self.start(), self.view.len as usize) }
+    }
+
+    /// Where its bytes lie.
+    pub fn addresses(&self) -> Range<usize> {
+        self.start().addr()..self.start().addr() + self.view.len as usize
     }
 
     pub(super) fn start(&self) -> *mut u8 {
@@ -119,6 +140,16 @@ impl Drop for Held {
     }
 }
 
+/// Whether a format of the module `struct` has Python objects. Fields' names stand between colons.
+fn names_objects(format: &[u8]) -> bool {
+    format.split(|byte| *byte == b':').step_by(2).any(|letters| letters.contains(&b'O'))
+}
+
+fn dtype_has_objects(object: &Bound<'_, PyAny>) -> bool {
+    let answer = || object.getattr("dtype")?.getattr("hasobject")?.is_truthy();
+    answer().unwrap_or(false)
+}
+
 /// Has the kernel supply the pages of a writable object now, without the GIL, so that a thread that
 /// fills it meanwhile does not stop for each. It changes no byte.
 #[pyfunction]
@@ -142,14 +173,11 @@ pub struct Adopted(Py<Held>);
 
 impl Adopted {
     pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let held =
-            Held::request_packed(object, ffi::PyBUF_WRITABLE | ffi::PyBUF_FORMAT | ffi::PyBUF_ND)?;
-        // The names of a structure's fields stand between colons.
-        let mut types = held.get().item().0.split(|byte| *byte == b':').step_by(2);
-        if types.any(|letters| letters.contains(&b'O')) {
-            return Err(PyTypeError::new_err("a window cannot hold Python objects"));
-        }
-        Ok(Self(held))
+        Held::request_packed(object, ffi::PyBUF_WRITABLE).map(Self)
+    }
+
+    pub fn addresses(&self) -> Range<usize> {
+        self.0.get().addresses()
     }
 }
 

@@ -59,6 +59,11 @@ static DTYPES: [Dtype; 17] = [
     dtype("float8_e5m2", FLOAT8_E5M2, 8, None),
 ];
 
+#[pyfunction]
+pub fn dtype_names() -> Vec<&'static str> {
+    DTYPES.iter().map(|dtype| dtype.name).collect()
+}
+
 impl Dtype {
     pub fn find(kind: u8, bits: u8) -> Option<&'static Self> {
         DTYPES.iter().find(|dtype| (dtype.kind, dtype.bits) == (kind, bits))
@@ -82,7 +87,7 @@ impl Dtype {
     }
 
     pub fn unsupported(what: impl std::fmt::Display) -> PyErr {
-        let names = DTYPES.iter().map(|dtype| dtype.name).collect::<Vec<_>>().join(", ");
+        let names = dtype_names().join(", ");
         PyTypeError::new_err(format!("an array's type must be one of {names}; this is {what}"))
     }
 

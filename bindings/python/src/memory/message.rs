@@ -7,12 +7,12 @@ use std::borrow::Cow;
 use std::ffi::c_int;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 use pyo3::{IntoPyObjectExt, ffi};
 use sidelane::KeptMessage;
 use sidelane::polling::fork::Origin;
 
-use super::{Array, Held, check_origin};
+use super::{Array, Held, check_origin, to_numpy};
 
 /// A received message: a read-only, bytes-like object. A large one has not been copied.
 ///
@@ -56,6 +56,15 @@ impl Message {
 
     fn __eq__(slf: &Bound<'_, Self>, other: &Bound<'_, PyAny>) -> PyResult<Py<PyAny>> {
         have_equal_bytes(slf, other)
+    }
+
+    #[pyo3(signature = (dtype = None, **options))]
+    fn __array__<'py>(
+        slf: &Bound<'py, Self>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        to_numpy(slf, dtype, options)
     }
 
     fn __repr__(&self) -> String {

@@ -89,6 +89,28 @@ impl Running {
         let _ = lock(&self.background).take().map(JoinHandle::join);
     }
 
+    /// Drives for a moment if nobody else waits, and makes an attempt after each turn that did work.
+    /// That spares the waking of a future. It misses what another thread's turn has brought.
+    pub(super) fn sprint<T>(
+        &self,
+        sleeper: &Arc<Sleeper>,
+        length: Duration,
+        attempt: impl Fn() -> Option<T>,
+    ) -> Option<T> {
+        let seat = Occupied(&self.seats, self.seats.take(Some(sleeper)));
+        let start = Instant::now();
+        while seat.1 == Seat::Driver && start.elapsed() < length {
+            for _ in 0..SPINS_PER_CLOCK_READ {
+                if self.seats.driver.turn() > 0
+                    && let found @ Some(_) = attempt()
+                {
+                    return found;
+                }
+            }
+        }
+        None
+    }
+
     /// Asks `is_done` after each wake of `sleeper`. Gives up at the limit, and at a signal.
     pub(super) fn block(
         &self,

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use futures_util::future::{MaybeDone, maybe_done};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
@@ -23,6 +24,8 @@ use crate::lock;
 pub const MOST_COPIED_WITH_GIL: usize = 64 << 10;
 /// A signal ends a sleep at once. This is for a spin, and for one that another thread took.
 const SIGNAL_CHECKS: Duration = Duration::from_millis(50);
+/// Beyond this, the cost of being woken is lost in the length of the wait.
+const LONGEST_SPRINT: Duration = Duration::from_micros(20);
 
 /// Nothing happens until it is waited for or advanced. To give it up, cancel it or let it go.
 #[pyclass(frozen, module = "sidelane._native")]
@@ -129,16 +132,26 @@ impl Operation {
 }
 
 /// As [`Operation::wait`], with no object made, for what copies nothing and must be quick.
-pub fn wait_for<T: for<'py> IntoPyObject<'py> + Send>(
+/// Dropping a future from `begin` must lose nothing.
+pub fn wait_for<T: for<'py> IntoPyObject<'py> + Send, F: Future<Output = Result<T>> + Send>(
     py: Python<'_>,
     engine: &Engine,
-    future: impl Future<Output = Result<T>> + Send,
+    begin: impl Fn() -> F + Sync,
     timeout: Option<f64>,
 ) -> PyResult<Py<PyAny>> {
     let timeout = timeout.map_or(Ok(Duration::MAX), duration)?;
     let running = engine.running().map_err(exception)?;
-    let (mut task, waiter) =
-        (pin!(maybe_done(future)), Waiter::of_this_thread().map_err(exception)?);
+    let waiter = Waiter::of_this_thread().map_err(exception)?;
+    let sprint = LONGEST_SPRINT.min(running.spin).min(timeout);
+    let attempt = || begin().now_or_never();
+    if !sprint.is_zero()
+        && let Some(result) =
+            attempt().or_else(|| py.detach(|| running.sprint(&waiter.sleeper, sprint, attempt)))
+    {
+        end_daemon_thread(py)?;
+        return result.map_err(exception)?.into_py_any(py);
+    }
+    let mut task = pin!(maybe_done(begin()));
     if !task.as_mut().is_done(&waiter.waker) {
         block(py, running, &waiter, task.as_mut(), timeout)?;
     }
