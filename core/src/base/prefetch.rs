@@ -5,13 +5,24 @@
 
 pub(crate) const LINE: usize = 64;
 
-/// Begins to take a line from other cores, so that a later store need not wait for it.
+/// Begins to take so many lines from other cores, so that later stores need not wait for them.
 #[inline(always)]
-pub(crate) fn for_writing(_line: *const u8) {
+pub(crate) fn for_writing<const LINES: usize>(_first: *const u8) {
     // SAFETY: see the invariant. Every x86-64 CPU takes this instruction.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+        // The assembler unrolls it, since the compiler would work out each address in a register.
+        std::arch::asm!(
+            ".set .Lline, 0",
+            ".rept {lines}",
+            "prefetchw [{first} + {line} * .Lline]",
+            ".set .Lline, .Lline + 1",
+            ".endr",
+            first = in(reg) _first,
+            lines = const LINES,
+            line = const LINE,
+            options(nostack, readonly, preserves_flags),
+        );
     }
 }
 

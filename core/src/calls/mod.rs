@@ -131,7 +131,9 @@ impl Calls {
             Err(Refused { buf, .. }) if to.is_streamed() => {
                 self.respond_to_streamed(connections, to, buf, when_full)
             }
-            outcome => outcome,
+            // Apart from the errors, so that success copies none of their bytes.
+            Ok(()) => Ok(()),
+            Err(refused) => Err(refused),
         }
     }
 

@@ -24,8 +24,10 @@ use crate::{CloseReason, ConnId};
 /// Frames from one connection in one turn. More would save a little for each, and keep the
 /// endpoint's other connections waiting longer.
 const BATCH: usize = 64;
-/// The same for small tagged messages. It is larger because a turn's answers form one burst, and a
-/// ring's reader rests only after long bursts.
+/// The same for a run of small messages, each of which takes less time than a turn's own work.
+const SMALL_BATCH: usize = 128;
+/// And for tagged ones. It is larger because a turn's answers form one burst, and a ring's reader rests
+/// only after long bursts.
 const TAGGED_BATCH: usize = 256;
 const TAGGED_MESSAGE: u8 = MESSAGE | TAGGED;
 
@@ -183,10 +185,12 @@ fn serve<L: Link, H: Host>(host: &mut H, index: usize, handler: &mut impl Handle
         let connections = host.connections();
         let conn = &mut connections.slots[index];
         let Some(link) = conn.link.as_mut().and_then(L::of) else { return batch.count };
-        if link.has_frame() && batch.flow != Flow::Stopped {
+        if link.has_frame() {
             unlikely();
-            batch = deliver_more::<L, H>(host, index, batch, handler);
-            continue;
+            if batch.flow != Flow::Stopped {
+                batch = deliver_more::<L, H>(host, index, batch, handler);
+                continue;
+            }
         }
         if batch.count > 0 {
             link.end_batch();
@@ -242,7 +246,7 @@ fn deliver_more<L: Link, H: Host>(
     };
     let count = match frames.current().kind {
         MESSAGE if !conn.is_gated => {
-            deliver_run::<L, H, false>(host, index, frames, BATCH - batch.count, handler)
+            deliver_run::<L, H, false>(host, index, frames, SMALL_BATCH - batch.count, handler)
         }
         TAGGED_MESSAGE if !conn.is_gated => {
             deliver_run::<L, H, true>(host, index, frames, TAGGED_BATCH - batch.count, handler)

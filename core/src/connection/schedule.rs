@@ -209,8 +209,8 @@ impl Connections {
     /// Moves connections between the hot list and the cold rest, and frees slots, after a turn.
     #[inline(always)]
     pub(crate) fn rotate(&mut self, work: usize) {
-        if self.slots.len() > 1 || self.schedule.hot.is_empty() || !self.schedule.vacated.is_empty()
-        {
+        // A sole connection that is hot, and has not ended, needs none of it.
+        if self.slots.len() > 1 || self.schedule.hot.len() <= self.schedule.vacated.len() {
             self.rotate_several(work);
         }
     }
@@ -394,6 +394,20 @@ impl Links for Connections {
             true => self.nudge(index),
             false => self.heat(index),
         }
+    }
+
+    #[inline(always)]
+    fn woken<L: Link>(&mut self, index: usize) -> Option<&mut L> {
+        #[cold]
+        #[inline(never)]
+        fn wake_first<L: Link>(connections: &mut Connections, index: usize) -> Option<&mut L> {
+            connections.get::<L>(index)?;
+            connections.wake(index);
+            connections.get(index)
+        }
+        let conn = self.slots.get(index)?;
+        let is_served_anyway = conn.state().is_hot && !conn.marks.is_attentive;
+        if is_served_anyway { self.get(index) } else { wake_first(self, index) }
     }
 
     #[inline]

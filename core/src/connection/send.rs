@@ -8,7 +8,7 @@ use super::room::response_claim;
 use super::{Connection, Connections, Need, Obstacle, Wants};
 use crate::base::unlikely;
 use crate::memory::{Account, Claim, Holding, Shortage, Tab, Urgency};
-use crate::transport::{Link, dispatch};
+use crate::transport::{Link, dispatch, dispatch_if_open};
 use crate::wire::frame::{self, Frame, MAX_HEADER};
 use crate::wire::tag::Tag;
 use crate::{Buf, ConnId, Error, Refused, Result, SharedBuf};
@@ -275,14 +275,12 @@ impl Connection {
     ) -> Result<(), B> {
         let (kind, header) = (frame::MESSAGE | header.flag(), header.bytes());
         let longest = Frame::new(kind, header.as_ref().len(), body.max_len());
-        if let Some(link) = &mut self.link {
-            dispatch!(link, link: L => if let Some(content) = link.claim(longest) {
-                let body_len = body.write(longest.fill_header(content, header.as_ref()), pool);
-                link.commit(Frame { body_len, ..longest });
-                self.sent.add(1, body_len as u64);
-                return Ok(());
-            });
-        }
+        dispatch_if_open!(&mut self.link, link => if let Some(content) = link.claim(longest) {
+            let body_len = body.write(longest.fill_header(content, header.as_ref()), pool);
+            link.commit(Frame { body_len, ..longest });
+            self.sent.add(1, body_len as u64);
+            return Ok(());
+        });
         Err(body)
     }
 
@@ -310,9 +308,10 @@ impl Connection {
         if let Err(obstacle) = self.admit_loan(account, claim) {
             return Err((obstacle, body));
         }
-        let buf = body.into_buffer(account);
-        let buf = buf.map_err(|body| (Obstacle::Account(claim, Shortage::Pool), body))?;
-        self.put_buffer(header, buf, account);
+        match body.into_buffer(account) {
+            Ok(buf) => self.put_buffer(header, buf, account),
+            Err(body) => return Err((Obstacle::Account(claim, Shortage::Pool), body)),
+        }
         Ok(())
     }
 

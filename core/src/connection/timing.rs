@@ -14,8 +14,8 @@ const STRIDE: u64 = 32;
 /// If `STRIDE` empty turns take more cycles than this, the caller works between polls, so every turn
 /// is timed.
 const SLOW: u64 = 1 << 18;
-/// Stands for the time of the last reading while there is none to count from.
-const ASLEEP: u64 = 0;
+/// Stands for the time of the last reading while there is none to count from. No time has passed since it.
+const ASLEEP: u64 = u64::MAX;
 
 pub(crate) struct Timing {
     /// Turns since the last reading, and how many call for the next.
@@ -51,7 +51,7 @@ impl Timing {
 
     #[inline(always)]
     fn account(&mut self, now: u64, is_busy: bool) -> u64 {
-        let span = if self.read_at == ASLEEP { 0 } else { now.saturating_sub(self.read_at) };
+        let span = now.saturating_sub(self.read_at);
         let turns = std::mem::take(&mut self.turns);
         self.has_worked = false;
         if !is_busy && turns == STRIDE {
@@ -64,7 +64,7 @@ impl Timing {
         }
         self.meters.longest_turn.raise_to(turn);
         self.meters.turn_began.set(now);
-        (self.read_at, self.stride) = (now, if span > SLOW { 1 } else { STRIDE });
+        (self.read_at, self.stride) = (now, if span > SLOW { 0 } else { STRIDE });
         now
     }
 
@@ -73,7 +73,7 @@ impl Timing {
             self.turns += 1;
             self.account(cycles(), self.has_worked);
             self.meters.sleeps.add(1);
-            self.meters.turn_began.set(ASLEEP);
+            self.meters.turn_began.set(0);
         }
         (self.read_at, self.stride) = (ASLEEP, 0);
     }
@@ -106,6 +106,6 @@ mod tests {
         (0..5).for_each(|_| assert_eq!(run(STRIDE, STRIDE * 50, false), 0));
         assert_eq!(run(11, 10 * 50 + 700, true), 700);
         assert_eq!(run(STRIDE, 1 << 30, false), 700);
-        assert!(timing.meters.longest_turn.get() > (1 << 30) - 10_000 && timing.stride == 1);
+        assert!(timing.meters.longest_turn.get() > (1 << 30) - 10_000 && timing.stride == 0);
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use sidelane_polling::Doorbell;
 
 use super::Endpoint;
-use crate::base::{WAIT_BATCH, wait};
+use crate::base::{WAIT_BATCH, unlikely, wait};
 use crate::connection::{Connections, Handler, Host, LastCall};
 use crate::control::Notice;
 use crate::transport::{Poller, Update, each_poller};
@@ -324,8 +324,8 @@ impl Host for Endpoint {
         mut message: Message<'_>,
         handler: &mut (impl Handler<Self> + ?Sized),
     ) {
-        let tag = Tag::decode(message.take_header());
-        match tag {
+        let words = Tag::snapshot(message.take_header());
+        match words.map(Tag::from_words) {
             Ok(tag) if tag.kind == kind::CALL => {
                 self.connections.slots[index].last_call =
                     LastCall { serial: tag.serial, budget: tag.budget };
@@ -340,7 +340,10 @@ impl Host for Endpoint {
             }
             _ => {}
         }
-        self.on_rarer_tag(index, tag, message, &mut |this, event| handler(this, event));
+        unlikely();
+        self.on_rarer_tag(index, words.map(Tag::from_words), message, &mut |this, event| {
+            handler(this, event)
+        });
     }
 
     fn on_room(&mut self, index: usize) {

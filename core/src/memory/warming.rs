@@ -41,9 +41,7 @@ impl Warming {
     fn take_some(&mut self, pool: &Pool) {
         // Once it has been handed out, a peer may be reading it again.
         let Some(next) = next_at(pool, self.buffer) else { return self.left = 0..0 };
-        let start = next.as_ptr().wrapping_add(self.left.start);
-        (0..LINES_IN_A_TURN)
-            .for_each(|line| prefetch::for_writing(start.wrapping_add(line * LINE)));
+        prefetch::for_writing::<LINES_IN_A_TURN>(next.as_ptr().wrapping_add(self.left.start));
         self.left.start += LINES_IN_A_TURN * LINE;
     }
 }

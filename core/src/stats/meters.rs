@@ -26,7 +26,9 @@ impl Meter {
 
     #[inline(always)]
     pub(crate) fn raise_to(&self, value: u64) {
-        self.set(self.get().max(value));
+        if value > self.get() {
+            self.set(value);
+        }
     }
 }
 

@@ -79,6 +79,31 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
+/// The same for a link that may be absent, and a `$body` so short that the choice shows in its time.
+macro_rules! dispatch_if_open {
+    ($slot:expr, $link:ident => $body:expr) => {
+        'chosen: {
+            // The fences keep the compiler from making the tests a jump table, which takes longer.
+            use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+            use $crate::transport::AnyLink;
+            if let Some(AnyLink::Shm($link)) = $slot {
+                break 'chosen $body;
+            }
+            compiler_fence(SeqCst);
+            #[cfg(verbs)]
+            if let Some(AnyLink::Verbs($link)) = $slot {
+                break 'chosen $body;
+            }
+            compiler_fence(SeqCst);
+            $crate::base::unlikely();
+            if let Some(AnyLink::Tcp($link)) = $slot {
+                break 'chosen $body;
+            }
+        }
+    };
+}
+pub(crate) use dispatch_if_open;
+
 impl Deref for AnyLink {
     type Target = dyn Link;
 

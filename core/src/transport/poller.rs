@@ -53,6 +53,10 @@ pub(crate) trait Links {
     /// Frames or room have arrived for the link.
     fn wake(&mut self, index: usize);
 
+    /// The same, and gives the link, if the slot has one of this transport.
+    #[cfg_attr(not(verbs), expect(dead_code))]
+    fn woken<L: Link>(&mut self, index: usize) -> Option<&mut L>;
+
     /// The link needs [tending](Link::tend) before the endpoint sleeps.
     fn nudge(&mut self, index: usize);
 }

@@ -81,10 +81,19 @@ impl Tag {
 
     #[inline(always)]
     pub(crate) fn decode(header: &[u8]) -> Result<Self, Violation> {
+        Self::snapshot(header).map(Self::from_words)
+    }
+
+    /// Reads each word once, so that a peer cannot change it between check and use.
+    #[inline(always)]
+    pub(crate) fn snapshot(header: &[u8]) -> Result<[u64; 2], Violation> {
         let &[low, serial] = header.as_chunks().0 else { return Err(frame::WRONG_LENGTH) };
-        // Each word is read once, so that a peer cannot change it between check and use.
-        let [low, serial] = [low, serial].map(|word| black_box(u64::from_le_bytes(word)));
-        Ok(Self { kind: low as u8, budget: low as u32 >> 8, number: (low >> 32) as u32, serial })
+        Ok([low, serial].map(|word| black_box(u64::from_le_bytes(word))))
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_words([low, serial]: [u64; 2]) -> Self {
+        Self { kind: low as u8, budget: low as u32 >> 8, number: (low >> 32) as u32, serial }
     }
 }
 

@@ -14,6 +14,7 @@ tests! {
         what_is_sent_before_connecting_and_before_closing_arrives,
         dropping_the_endpoint_loses_nothing,
         a_lone_message_leaves_without_a_poll,
+        a_flush_lets_go_of_what_was_sent_before_a_window,
         a_full_peer_gives_the_buffer_back_and_then_an_event,
         what_can_never_be_sent_is_an_error,
         an_empty_pool_is_followed_by_an_event,
@@ -125,6 +126,22 @@ fn a_lone_message_leaves_without_a_poll(net: &Net) {
     client.send(conn, b"333").unwrap();
     client.flush();
     assert_eq!(server.hear(), "3");
+}
+
+fn a_flush_lets_go_of_what_was_sent_before_a_window(net: &Net) {
+    let (mut client, conn, mut server) = net.pair("", |server| {
+        let conn = server.admit();
+        let first = server.receive();
+        server.post(conn, &first);
+        assert_eq!([server.receive(), server.receive()], [b"lone", b"held"]);
+        say("both came");
+    });
+    client.round_trip(conn, b"it is open");
+    [b"lone", b"held"].iter().for_each(|body| client.send(conn, *body).unwrap());
+    let window = sidelane::Window::new(8, sidelane::Rights::READ).unwrap();
+    client.send_window(conn, &window, b"").unwrap();
+    client.flush();
+    server.hear();
 }
 
 fn a_full_peer_gives_the_buffer_back_and_then_an_event(net: &Net) {

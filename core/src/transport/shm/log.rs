@@ -173,7 +173,7 @@ impl Log {
         self.tail.position.store(next, Relaxed);
         if chunk.room_at(next) > LOOK_AHEAD {
             let lines = (position + LOOK_AHEAD..next + LOOK_AHEAD).step_by(LINE);
-            lines.for_each(|line| prefetch::for_writing(chunk.at(line)));
+            lines.for_each(|line| prefetch::for_writing::<1>(chunk.at(line)));
         }
         true
     }

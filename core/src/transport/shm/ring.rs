@@ -40,29 +40,38 @@ fn kind_at(word: u64, position: u64) -> u32 {
     word as u32 ^ position as u32
 }
 
-/// The position after a frame. `alignment` is that of the next, less one.
-#[inline(always)]
-fn end_of(position: u64, content_len: usize, alignment: u64) -> u64 {
-    ((position + (WORD - 1 + content_len) as u64) | alignment) + 1
-}
-
-/// The bit in a frame's word, and the alignment that it stands for, less one.
+/// A bit in a frame's word, and the alignment of the next frame that it stands for.
 #[derive(Clone, Copy)]
 struct Spacing {
     flag: u64,
-    alignment: u64,
+    /// The frame's word and the most padding.
+    overhead: u64,
+    /// The bits that an aligned position can have.
+    mask: u64,
 }
 
-const PADDED: Spacing = Spacing { flag: 1 << 39, alignment: LINE as u64 - 1 };
-const PACKED: Spacing = Spacing { flag: 0, alignment: WORD as u64 - 1 };
+const PADDED: Spacing = Spacing::new(1 << 39, LINE);
+const PACKED: Spacing = Spacing::new(0, WORD);
+
+impl Spacing {
+    const fn new(flag: u64, alignment: usize) -> Self {
+        Self { flag, overhead: (WORD + alignment - 1) as u64, mask: !(alignment as u64 - 1) }
+    }
+
+    /// The position after a frame.
+    #[inline(always)]
+    fn end_of(self, position: u64, content_len: usize) -> u64 {
+        (position + content_len as u64 + self.overhead) & self.mask
+    }
+}
 
 /// Publishes a frame whose content is in place, and gives the position after it.
 #[inline(always)]
 fn commit_at(ring: &impl Ring, position: u64, frame: Frame, spacing: Spacing) -> u64 {
-    let next = end_of(position, frame.content_len(), spacing.alignment);
+    let next = spacing.end_of(position, frame.content_len());
     // Old content must not pass for the next word. Looking is cheaper than always clearing,
     // which would take the line away from the reader.
-    if FrameWord::new(ring.load_frame(next, Relaxed), next).is_frame() {
+    if kind_at(ring.load_frame(next, Relaxed), next) <= KIND_MASK.into() {
         unlikely();
         ring.store_frame(next, 0, Relaxed);
     }
@@ -72,14 +81,14 @@ fn commit_at(ring: &impl Ring, position: u64, frame: Frame, spacing: Spacing) ->
 
 #[inline(always)]
 fn publish(ring: &impl Ring, position: u64, frame: Frame, spacing: Spacing) {
-    ring.store_frame(position, frame.encode() | spacing.flag | u64::from(position as u32), Release);
+    ring.store_frame(position, frame.encode() + spacing.flag + u64::from(position as u32), Release);
 }
 
 /// The same for a frame with cache lines of its own, in a log. The next word is always cleared, since
 /// some reader's CPU has nearly always fetched its line, and a look would wait for that.
 #[inline(always)]
 pub(super) fn commit_alone(ring: &impl Ring, position: u64, frame: Frame) -> u64 {
-    let next = end_of(position, frame.content_len(), PADDED.alignment);
+    let next = PADDED.end_of(position, frame.content_len());
     ring.store_frame(next, 0, Relaxed);
     publish(ring, position, frame, PADDED);
     next
@@ -87,7 +96,7 @@ pub(super) fn commit_alone(ring: &impl Ring, position: u64, frame: Frame) -> u64
 
 /// The bytes that such a frame takes.
 pub(super) fn padded_len(content_len: usize) -> usize {
-    end_of(0, content_len, PADDED.alignment) as usize
+    PADDED.end_of(0, content_len) as usize
 }
 
 pub(super) struct Writer {
@@ -144,7 +153,12 @@ impl Writer {
     /// Fetches credit and begins a burst, if either is due. Says whether the content fits then.
     #[cold]
     #[inline(never)]
-    fn pass_checkpoint<W: Words>(&mut self, ours: &W, theirs: &W, content_len: usize) -> bool {
+    pub(super) fn pass_checkpoint<W: Words>(
+        &mut self,
+        ours: &W,
+        theirs: &W,
+        content_len: usize,
+    ) -> bool {
         let end = self.position + content_len as u64;
         if end >= self.limit {
             if self.is_jammed {
@@ -179,7 +193,7 @@ impl Writer {
     /// Ends its use of one ring with a frame that fits, and goes on in another, which the reader has
     /// finished with.
     pub(super) fn move_ring<W: Words>(&mut self, from: &W, to: &W) {
-        self.first = end_of(self.position, 0, self.spacing.alignment);
+        self.first = self.spacing.end_of(self.position, 0);
         to.store_frame(self.first, 0, Relaxed);
         self.commit(from, Frame::new(MOVE, 0, 0));
         let limit = if self.is_jammed { 0 } else { self.first + to.ring() - RESERVE };
@@ -235,8 +249,9 @@ pub(super) struct FrameWord {
 #[derive(Clone, Copy)]
 pub(super) struct FrameShape {
     word: u64,
-    content_len: usize,
-    alignment: u64,
+    /// The content and its spacing's overhead.
+    most_len: u64,
+    mask: u64,
 }
 
 /// What the word of a frame with some shape is, apart from its position.
@@ -250,11 +265,11 @@ impl Likeness {
 
 impl FrameShape {
     pub(super) const EMPTY_MESSAGE: Self =
-        Self { word: MESSAGE as u64, content_len: 0, alignment: PACKED.alignment };
+        Self { word: MESSAGE as u64, most_len: PACKED.overhead, mask: PACKED.mask };
 
     #[inline(always)]
     pub(super) fn end_from(self, position: u64) -> u64 {
-        end_of(position, self.content_len, self.alignment)
+        (position + self.most_len) & self.mask
     }
 
     #[inline(always)]
@@ -262,16 +277,10 @@ impl FrameShape {
         Likeness(self.word)
     }
 
-    /// More than the pair that a CPU fetches by itself.
-    #[inline(always)]
-    pub(super) fn has_several_lines(self) -> bool {
-        self.content_len > 2 * LINE - WORD
-    }
-
     /// Whether it was written in a burst.
     #[inline(always)]
     pub(super) fn is_packed(self) -> bool {
-        self.alignment == PACKED.alignment
+        self.mask == PACKED.mask
     }
 }
 
@@ -296,8 +305,8 @@ impl FrameWord {
     pub(super) fn frame(self) -> (Frame, FrameShape) {
         let (word, frame) =
             (self.word ^ u64::from(self.position as u32), Frame::unchecked(self.word));
-        let Spacing { alignment, .. } = if word & PADDED.flag == 0 { PACKED } else { PADDED };
-        (frame, FrameShape { word, content_len: frame.content_len(), alignment })
+        let Spacing { overhead, mask, .. } = if word & PADDED.flag == 0 { PACKED } else { PADDED };
+        (frame, FrameShape { word, most_len: frame.content_len() as u64 + overhead, mask })
     }
 }
 

@@ -360,8 +360,7 @@ impl Ring for Segment {
 
     #[inline(always)]
     fn prefetch_for_writing<const LINES: usize>(&self, position: u64) {
-        let start = self.at(position);
-        (0..LINES).for_each(|line| prefetch::for_writing(start.wrapping_add(line * LINE)));
+        prefetch::for_writing::<LINES>(self.at(position));
     }
 }
 

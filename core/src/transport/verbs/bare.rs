@@ -222,8 +222,7 @@ impl Bare {
         let mut batch = Entries::new();
         loop {
             let completions = self.queue.poll(&mut batch);
-            let count = completions.len();
-            for completion in completions {
+            for completion in completions.iter() {
                 if let Some(receive) = self.qp.complete(completion) {
                     arrived(
                         self,
@@ -231,8 +230,8 @@ impl Bare {
                     );
                 }
             }
-            has_changed |= count > 0;
-            if count < Entries::LEN {
+            has_changed |= !completions.is_empty();
+            if !completions.is_full() {
                 if let Err(reason) = self.queue.check() {
                     has_changed |= self.qp.failure().is_none();
                     self.qp.fail(reason);

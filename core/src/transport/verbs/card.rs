@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::Link;
 use super::buffers::{Buffer, Buffers};
 use super::cm::CmId;
-use super::completions::{Completion, CompletionQueue, Entries};
+use super::completions::{CompletionQueue, Completions, Entries};
 use super::device::{Domain, Registered};
 use super::packet::{DEEP_BUFFER, DEEP_RECEIVES};
 use super::queue_pair::QueuePair;
@@ -214,17 +214,23 @@ impl CardQueue {
 
     /// Takes the waiting completions, up to a batch.
     #[inline(always)]
-    pub(super) fn poll<'a>(
-        &self,
-        batch: &'a mut Entries,
-    ) -> impl ExactSizeIterator<Item = Completion<'a>> + use<'a> {
+    pub(super) fn poll<'a>(&self, batch: &'a mut Entries) -> Completions<'a> {
         let retiring = self.retiring.load(Ordering::Acquire);
         let completions = self.queue.poll(batch);
-        if retiring > 0 && completions.len() < Entries::LEN {
-            self.retiring.fetch_sub(retiring, Ordering::Relaxed);
-            self.unreserved.fetch_add(retiring, Ordering::Relaxed);
+        if retiring > 0 {
+            self.free_retired(retiring, completions);
         }
         completions
+    }
+
+    /// A poll that was not full has taken all that those queue pairs left behind.
+    #[cold]
+    #[inline(never)]
+    fn free_retired(&self, entries: usize, since: Completions<'_>) {
+        if !since.is_full() {
+            self.retiring.fetch_sub(entries, Ordering::Relaxed);
+            self.unreserved.fetch_add(entries, Ordering::Relaxed);
+        }
     }
 
     fn registration_of(&self, window: &Window) -> Option<Arc<Registration>> {

@@ -4,6 +4,7 @@
 //! once, so that the drop never waits.
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,10 +14,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::device::{Domain, pinning_error};
 use super::sys::{self, created, ibv_wc_opcode as opcode, status};
+use crate::base::unlikely;
 use crate::{CloseReason, Error, Result};
 
 /// Queues take the device's interrupts in turn, so that sleepers do not all share one.
 static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
+
+type PollCq = unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int;
 
 /// Marks the id of every receive.
 pub(super) const RECEIVE: u64 = 1 << 24;
@@ -62,11 +66,14 @@ impl Completion<'_> {
     /// The same, if they came by a SEND. A WRITE with immediate data has a length too, but leaves
     /// the receive's buffer as it was.
     #[inline(always)]
-    pub(super) fn sent_len(self) -> usize {
-        // SAFETY: it is written for a success.
-        let is_send =
-            self.is_arrival() && unsafe { (*self.0.as_ptr()).opcode } == opcode::IBV_WC_RECV;
-        if is_send { self.len() } else { 0 }
+    pub(super) fn sent_len(self) -> Option<usize> {
+        let entry = self.0.as_ptr();
+        // SAFETY: the opcode is written for a success, and the length for this opcode.
+        unsafe {
+            (self.status() == sys::ibv_wc_status::IBV_WC_SUCCESS
+                && (*entry).opcode == opcode::IBV_WC_RECV)
+                .then(|| (*entry).byte_len as usize)
+        }
     }
 
     /// The immediate data of a WRITE that has arrived.
@@ -98,6 +105,37 @@ impl Entries {
     }
 }
 
+/// What one poll has taken.
+#[derive(Clone, Copy)]
+pub(super) struct Completions<'a> {
+    batch: &'a Entries,
+    count: c_int,
+}
+
+impl<'a> Completions<'a> {
+    #[inline(always)]
+    pub(super) fn is_empty(self) -> bool {
+        self.count == 0
+    }
+
+    /// Whether more may be waiting.
+    #[inline(always)]
+    pub(super) fn is_full(self) -> bool {
+        self.count == Entries::LEN as c_int
+    }
+
+    /// The only one, if there is exactly one.
+    #[inline(always)]
+    pub(super) fn lone(self) -> Option<Completion<'a>> {
+        (self.count == 1).then(|| Completion(&self.batch.0[0]))
+    }
+
+    #[inline(always)]
+    pub(super) fn iter(self) -> impl Iterator<Item = Completion<'a>> {
+        self.batch.0[..self.count as usize].iter().map(Completion)
+    }
+}
+
 struct Channel {
     raw: NonNull<sys::ibv_comp_channel>,
     _domain: Arc<Domain>,
@@ -112,6 +150,7 @@ impl Drop for Channel {
 
 pub(crate) struct CompletionQueue {
     cq: NonNull<sys::ibv_cq>,
+    poll_cq: PollCq,
     has_failed: AtomicBool,
     channel: Channel,
 }
@@ -140,7 +179,9 @@ impl CompletionQueue {
             )
         })
         .map_err(|cause| pinning_error("create a completion queue", capacity * 64, cause))?;
-        let queue = Self { cq, has_failed: false.into(), channel };
+        // SAFETY: the context is open.
+        let poll_cq = unsafe { (*domain.context).ops.poll_cq }.expect("every provider can poll");
+        let queue = Self { cq, poll_cq, has_failed: false.into(), channel };
         rustix::io::ioctl_fionbio(&queue, true).map_err(|cause| fail(cause.into()))?;
         Ok(queue)
     }
@@ -158,23 +199,16 @@ impl CompletionQueue {
     /// Takes the waiting completions, up to a batch. A poll that fails may have dropped some, so
     /// none is given after it.
     #[inline(always)]
-    pub(super) fn poll<'a>(
-        &self,
-        batch: &'a mut Entries,
-    ) -> impl ExactSizeIterator<Item = Completion<'a>> + use<'a> {
+    pub(super) fn poll<'a>(&self, batch: &'a mut Entries) -> Completions<'a> {
         let entries = batch.0.as_mut_ptr().cast();
         // SAFETY: the queue is valid, and `batch` has room for as many as are asked for.
-        let count = unsafe { sys::ibv_poll_cq(self.as_ptr(), Entries::LEN as i32, entries) };
-        if count == 0 {
-            return [].iter().map(Completion);
+        let count = unsafe { (self.poll_cq)(self.as_ptr(), Entries::LEN as c_int, entries) };
+        if count < 0 || self.has_failed.load(Ordering::Relaxed) {
+            unlikely();
+            self.has_failed.store(true, Ordering::Relaxed);
+            return Completions { batch, count: 0 };
         }
-        match batch.0.get(..count as usize) {
-            Some(taken) if !self.has_failed.load(Ordering::Relaxed) => taken.iter().map(Completion),
-            _ => {
-                self.has_failed.store(true, Ordering::Relaxed);
-                [].iter().map(Completion)
-            }
-        }
+        Completions { batch, count }
     }
 
     /// Asks for the next completion to make the channel readable.

@@ -10,11 +10,11 @@ use super::packet::{Flags, HEADER, Header, MOST_HEADERS};
 use super::packet_queue::PacketQueue;
 use super::receives::Keep;
 use super::request::KeyedAddress;
+use crate::Outcome;
 use crate::memory::{Charged, Receipt, Shortage, Tab};
 use crate::transport::{Action, Frames as _, Terms};
 use crate::wire::Violation;
 use crate::wire::frame::{self, Incoming, Loan};
-use crate::{CloseReason, Outcome};
 
 /// The credits that are returned together from a deep window: half of those that its sender spends
 /// on packets that are not full.
@@ -188,11 +188,13 @@ impl Inbox {
     pub(super) fn post_receives(&mut self, packets: &mut PacketQueue, credits: usize) {
         let owed = usize::from(self.next.credits) + credits;
         if owed > self.most_packets {
-            return packets.qp.fail(CloseReason::Protocol(NO_CREDIT));
+            return packets.qp.fail_for(NO_CREDIT);
         }
         packets.post_finished_receives();
         self.next.credits = owed as u8;
-        self.may_be_urgent |= self.owes_loan || owed >= self.batch;
+        if self.owes_loan || owed >= self.batch {
+            self.may_be_urgent = true;
+        }
     }
 
     #[inline(always)]

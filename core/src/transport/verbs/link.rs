@@ -29,13 +29,23 @@ use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, ConnId, Error, Outcome, Result, Rights, SharedBuf, Window};
 
+bitflags::bitflags! {
+    /// Why the next frame is not to leave at once.
+    #[derive(Clone, Copy)]
+    struct Holds: u8 {
+        /// A frame was sent since the last flush, so more should share a packet.
+        const BURST = 1;
+        /// Packets, fillers or an operation wait before it. See [`Link::note_backlog`].
+        const BACKLOG = 2;
+    }
+}
+
 pub(crate) struct Link {
     /// First, so that it is destroyed before any buffer that the card may be using is dropped.
     packets: PacketQueue,
     outbox: Outbox,
     inbox: Inbox,
-    /// Whether a frame was sent since the last flush, so that more should share a packet.
-    in_burst: bool,
+    holds: Holds,
     operations: VecDeque<PostedOperation>,
     /// The newest of them is not wholly staged. Packets wait for it, so that they arrive after it.
     is_operation_waiting: bool,
@@ -61,7 +71,7 @@ impl Link {
             inbox: Inbox::new(&mut packets, credit.shallow_window(), credit.adapts(), terms),
             outbox: Outbox::new(&packets, credit, terms),
             packets,
-            in_burst: false,
+            holds: Holds::empty(),
             operations: VecDeque::new(),
             is_operation_waiting: false,
             abandoned: 0,
@@ -94,15 +104,23 @@ impl Link {
     #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion<'_>) -> bool {
         let Some(number) = self.packets.qp.arrival(completion) else {
+            unlikely();
             return self.complete_request(completion);
+        };
+        let Some(len) = completion.sent_len() else {
+            unlikely();
+            return self.take_other_packet(number, 0);
         };
         let take = |packet: &[u8]| {
             self.outbox.take_credits(Header::plain_credits(packet).ok_or(())?).map_err(drop)?;
             Ok::<_, ()>(Keep::Frames)
         };
-        match self.packets.receives.arrive(number, completion.sent_len(), take) {
-            Ok(()) => self.outbox.has_unposted() || self.outbox.has_loans(),
-            Err(()) => self.take_other_packet(number, completion.sent_len()),
+        match self.packets.receives.arrive(number, len, take) {
+            Ok(()) => self.holds.contains(Holds::BACKLOG) || self.outbox.has_loans(),
+            Err(()) => {
+                unlikely();
+                self.take_other_packet(number, len)
+            }
         }
     }
 
@@ -119,8 +137,9 @@ impl Link {
         if let Err(violation) =
             header.and_then(|header| self.outbox.take_header(&self.packets, header))
         {
-            self.packets.qp.fail(CloseReason::Protocol(violation));
+            self.packets.qp.fail_for(violation);
         }
+        self.note_backlog();
         len == HEADER && self.packets.qp.allow_sends() || self.needs_tending()
     }
 
@@ -135,18 +154,27 @@ impl Link {
     /// The first frame since a flush leaves at once.
     #[inline(never)]
     fn begin_burst(&mut self) {
-        self.in_burst = true;
-        let is_posted = !self.is_operation_waiting
-            && self.outbox.post_inline(&mut self.packets, &mut self.inbox.next);
-        if !is_posted {
+        debug_assert!(!self.has_backlog());
+        self.holds = Holds::BURST;
+        if !self.outbox.post_inline(&mut self.packets, &mut self.inbox.next) {
+            unlikely();
             self.post(Haste::Flush);
         }
+    }
+
+    fn has_backlog(&self) -> bool {
+        self.outbox.has_backlog() || self.is_operation_waiting
+    }
+
+    /// Follows all that seals a packet, takes a header or stages, so that a lone frame needs one test.
+    fn note_backlog(&mut self) {
+        self.holds.set(Holds::BACKLOG, self.has_backlog());
     }
 
     /// Sends the open packet on its way, to make room for a frame that does not fit in it.
     #[inline(never)]
     fn turn_to_next_packet(&mut self, body_len: usize) {
-        self.outbox.open_for(&self.packets, body_len, self.in_burst);
+        self.outbox.open_for(&self.packets, body_len, self.holds.contains(Holds::BURST));
         self.post(Haste::WhenFull);
     }
 
@@ -154,6 +182,7 @@ impl Link {
         let newest = self.operations.back_mut();
         self.is_operation_waiting =
             newest.is_some_and(|newest| !newest.stage(&mut self.packets, Reader::Operation));
+        self.note_backlog();
     }
 
     #[inline(always)]
@@ -164,6 +193,7 @@ impl Link {
         if !self.is_operation_waiting && self.outbox.has_unposted() {
             self.outbox.stage(&mut self.packets, &mut self.inbox.next, haste);
         }
+        self.note_backlog();
     }
 
     /// Posts what credit allows, in one chain.
@@ -231,17 +261,30 @@ impl transport::Link for Link {
     #[inline(always)]
     fn commit(&mut self, frame: Frame) {
         self.outbox.commit(frame);
-        if !self.in_burst {
+        if self.holds.is_empty() {
             self.begin_burst();
         }
     }
 
+    /// Sealed packets and operations wait only for a completion, after which the link is tended.
     #[inline(always)]
     fn flush(&mut self) {
-        self.in_burst = false;
-        if self.outbox.has_unposted() || self.inbox.may_be_urgent() || self.is_operation_waiting {
+        self.holds.remove(Holds::BURST);
+        if !self.outbox.is_open_empty() || self.inbox.may_be_urgent() {
+            unlikely();
             self.post_what_is_due();
         }
+    }
+
+    /// The turn ends in a flush whatever it finds, and its answers can share the packet.
+    #[inline(always)]
+    fn begin_turn(&mut self) {
+        self.holds.remove(Holds::BURST);
+    }
+
+    #[inline(always)]
+    fn found_nothing(&mut self) {
+        self.flush();
     }
 
     #[inline]
@@ -406,6 +449,8 @@ impl transport::Link for Link {
 
     fn grant(&mut self, header: &[u8], grant: Grant, window: &Window) {
         self.outbox.put_grant(&self.packets, header, grant);
+        // The frames before it need not wait for the registration.
+        self.post(Haste::Now);
         let (card, granted, window) =
             (self.packets.card.clone(), self.granted.clone(), window.clone());
         let register = move || card.register(&window, &granted, grant.key.slot);
@@ -415,6 +460,9 @@ impl transport::Link for Link {
     #[inline(always)]
     fn tend(&mut self, tab: &mut Tab<'_>) -> Result<(), CloseReason> {
         self.reclaim(tab);
+        if self.has_backlog() {
+            self.post(Haste::Flush);
+        }
         if self.inbox.has_loans() {
             self.inbox.fetch(&mut self.packets, tab);
         }

@@ -116,7 +116,7 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn is_open_empty(&self) -> bool {
+    pub(super) fn is_open_empty(&self) -> bool {
         self.cursor() == HEADER
     }
 
@@ -320,7 +320,7 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn has_backlog(&self) -> bool {
+    pub(super) fn has_backlog(&self) -> bool {
         !self.sealed.is_empty() || self.credit.must_fill()
     }
 
@@ -330,16 +330,19 @@ impl Outbox {
         !self.is_open_empty() || self.has_backlog()
     }
 
-    /// Posts the open packet, which has frames, if it can go inline and nothing is in its way. Its
-    /// buffer then stays open.
+    /// Posts the open packet, which has frames, if it can go inline. Its buffer then stays open.
+    /// There must be no [backlog](Self::has_backlog).
     #[inline(always)]
     pub(super) fn post_inline(&mut self, packets: &mut PacketQueue, next: &mut Header) -> bool {
-        let len = self.cursor();
-        if self.has_backlog() || !self.credit.admits_partial() || !packets.qp.can_send_inline(len) {
+        if !self.credit.admits_partial() {
             return false;
         }
-        let packet = &mut self.open[..len];
-        packet[..HEADER].copy_from_slice(&mem::take(next).encode());
+        let Some(packet) = self.open.get_mut(..self.cursor as usize) else { return false };
+        if !packets.qp.can_send_inline(packet.len()) {
+            return false;
+        }
+        let Some(header) = packet.first_chunk_mut() else { return false };
+        *header = mem::take(next).encode();
         self.credit.spend_plainly();
         self.cursor = HEADER as u32;
         packets.qp.send_inline(packet);

@@ -79,12 +79,13 @@ impl Header {
         }
     }
 
-    /// The credits of a packet that has frames, and nothing else in its header.
+    /// The credits of a packet that has frames, and nothing else in its header. A frame that is cut
+    /// short is found when it is read.
     #[inline(always)]
     pub(super) fn plain_credits(packet: &[u8]) -> Option<u8> {
-        let (header, frames) = packet.split_first_chunk::<HEADER>()?;
+        let header = packet.first_chunk::<{ HEADER + WORD }>()?.first_chunk()?;
         let credits = (u64::from_le_bytes(*header) ^ u64::from(LAYOUT)).rotate_right(16);
-        u8::try_from(credits).ok().filter(|_| !frames.is_empty() && frames.len().is_multiple_of(8))
+        u8::try_from(credits).ok()
     }
 }
 
@@ -111,7 +112,7 @@ mod tests {
         assert_eq!(credits([1, 0, 9, 0], 16), Some(9));
         let others = [
             ([1, 0, 9, 0], 8),
-            ([1, 0, 9, 0], 17),
+            ([1, 0, 9, 0], 15),
             ([2, 0, 9, 0], 16),
             ([1, 1, 9, 0], 16),
             ([1, 0, 9, 1], 16),

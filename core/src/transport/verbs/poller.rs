@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::Link;
 use super::card::CardQueue;
-use super::completions::{Completion, Entries, KeptCompletion};
+use super::completions::{Completion, Completions, Entries, KeptCompletion};
 use crate::Transport;
+use crate::base::unlikely;
 use crate::transport::{Links, Local};
 
 /// More than a queue pair can complete before it has a link. Older ones are of failed attempts.
@@ -28,14 +29,25 @@ impl Poller {
     fn poll_cards(&mut self, links: &mut impl Links) -> bool {
         let (mut batch, mut has_found) = (Entries::new(), false);
         for (card, _) in &self.cards {
-            for completion in card.poll(&mut batch) {
-                has_found = true;
-                if !hand_out(links, completion) && links.is_connecting(completion.index()) {
-                    keep_early(&mut self.early, card, completion);
-                }
-            }
+            let completions = card.poll(&mut batch);
+            has_found |= !completions.is_empty();
+            hand_out_all(links, completions, card, &mut self.early);
         }
         has_found
+    }
+}
+
+#[inline(never)]
+fn hand_out_all(
+    links: &mut impl Links,
+    completions: Completions<'_>,
+    card: &Arc<CardQueue>,
+    early: &mut Early,
+) {
+    for completion in completions.iter() {
+        if !hand_out(links, completion) && links.is_connecting(completion.index()) {
+            keep_early(early, card, completion);
+        }
     }
 }
 
@@ -55,17 +67,35 @@ fn keep_early(all: &mut Early, card: &Arc<CardQueue>, completion: Completion<'_>
 #[inline(always)]
 fn hand_out(links: &mut impl Links, completion: Completion<'_>) -> bool {
     let index = completion.index();
-    match links.get::<Link>(index).map(|link| link.complete(completion)) {
-        Some(true) => links.nudge(index),
-        Some(false) => links.wake(index),
-        None => return false,
+    let Some(link) = links.woken::<Link>(index) else { return false };
+    if link.complete(completion) {
+        unlikely();
+        links.nudge(index);
     }
     true
 }
 
 impl crate::transport::Poller for Poller {
+    /// A lone completion on the only card takes no loop and no call.
     #[inline(always)]
     fn poll(&mut self, links: &mut impl Links) -> bool {
+        let card = match &self.cards[..] {
+            [] => return false,
+            [(only, _)] => only,
+            _ => return self.poll_cards(links),
+        };
+        let mut batch = Entries::new();
+        let completions = card.poll(&mut batch);
+        if !completions.lone().is_some_and(|lone| hand_out(links, lone)) {
+            if completions.is_empty() {
+                return false;
+            }
+            hand_out_all(links, completions, card, &mut self.early);
+        }
+        true
+    }
+
+    fn poll_while_resting(&mut self, links: &mut impl Links) -> bool {
         !self.cards.is_empty() && self.poll_cards(links)
     }
 

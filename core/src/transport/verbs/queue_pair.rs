@@ -24,6 +24,7 @@ use super::request::{KeyedAddress, Request, Verb};
 use super::sys::{self, ibv_send_flags as flags, status};
 use crate::base::next_serial;
 use crate::transport::Errand;
+use crate::wire::Violation;
 use crate::{CloseReason, ConnId, Error, Result};
 
 /// One request in this many asks for a completion. Fewer would save a little of the card's work,
@@ -55,6 +56,8 @@ impl Completion<'_> {
     }
 }
 
+type Post<R> = unsafe extern "C" fn(*mut sys::ibv_qp, *mut R, *mut *mut R) -> libc::c_int;
+
 /// What a queue pair is asked to hold.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
@@ -66,14 +69,19 @@ pub(super) struct Room {
 
 pub(crate) struct QueuePair {
     qp: *mut sys::ibv_qp,
+    /// The provider's functions, looked up once, and where they leave the request that they refuse.
+    post_send: Post<sys::ibv_send_wr>,
+    post_recv: Post<sys::ibv_recv_wr>,
+    refused: (*mut sys::ibv_send_wr, *mut sys::ibv_recv_wr),
     /// The index and the nonce of its requests' ids.
     owner: u64,
     /// Requests posted to the send queue, and those known to have completed.
     posted: u64,
     retired: u64,
     last_signalled: u64,
-    /// The slots that may be used, and those that wait for [`allow_sends`](Self::allow_sends).
-    depth: usize,
+    /// `posted` may reach this. It stays there after a failure, and while sends are withheld.
+    limit: u64,
+    /// The slots that wait for [`allow_sends`](Self::allow_sends).
     withheld: usize,
     max_inline: usize,
     /// Data of this length or more is always signalled.
@@ -121,13 +129,18 @@ impl QueuePair {
         let (qp, max_inline) =
             created.map_err(|cause| pinning_error("create a queue pair", sends * 256, cause))?;
         let nonce = next_serial() << NONCE_SHIFT & ((1 << INDEX_SHIFT) - 1);
+        // SAFETY: the queue pair is valid, and so is its context.
+        let provider = unsafe { &(*(*qp).context).ops };
         Ok(Self {
             qp,
+            post_send: provider.post_send.expect("every provider can post"),
+            post_recv: provider.post_recv.expect("every provider can post"),
+            refused: (ptr::null_mut(), ptr::null_mut()),
             owner: (index as u64) << INDEX_SHIFT | nonce,
             posted: 0,
             retired: 0,
             last_signalled: 0,
-            depth: sends,
+            limit: sends as u64,
             withheld: 0,
             max_inline,
             signalled_len: if domain.is_iwarp { SIW_SHARES_PAGES } else { usize::MAX },
@@ -147,12 +160,12 @@ impl QueuePair {
     /// The requests that can be posted now. A failed queue pair takes none.
     #[inline(always)]
     pub(crate) fn free_slots(&self) -> usize {
-        if self.failure.is_some() { 0 } else { self.depth - (self.posted - self.retired) as usize }
+        (self.limit - self.posted) as usize
     }
 
     /// Leaves it no free slot until [`allow_sends`](Self::allow_sends). It has posted no request.
     pub(super) fn withhold_sends(&mut self) {
-        self.withheld = mem::take(&mut self.depth);
+        self.withheld = mem::take(&mut self.limit) as usize;
     }
 
     pub(super) fn withholds_sends(&self) -> bool {
@@ -163,8 +176,15 @@ impl QueuePair {
     #[inline]
     pub(super) fn allow_sends(&mut self) -> bool {
         let withheld = mem::take(&mut self.withheld);
-        self.depth += withheld;
+        self.add_slots(withheld as u64);
         withheld > 0
+    }
+
+    #[inline(always)]
+    fn add_slots(&mut self, slots: u64) {
+        if self.failure.is_none() {
+            self.limit += slots;
+        }
     }
 
     /// Has it ignore all further completions.
@@ -208,7 +228,7 @@ impl QueuePair {
     pub(super) unsafe fn post_receives(&mut self, first: *mut sys::ibv_recv_wr) {
         if self.failure.is_none() {
             // SAFETY: the queue pair is valid, and the caller vouches for the rest.
-            let code = unsafe { sys::ibv_post_recv(self.qp, first, &mut ptr::null_mut()) };
+            let code = unsafe { (self.post_recv)(self.qp, first, &raw mut self.refused.1) };
             if code != 0 {
                 self.fail_post(code);
             }
@@ -284,7 +304,7 @@ impl QueuePair {
         };
         if self.failure.is_none() {
             // SAFETY: the queue pair is valid and has the slots, and `stage` was vouched the bytes.
-            let code = unsafe { sys::ibv_post_send(self.qp, first, &mut ptr::null_mut()) };
+            let code = unsafe { (self.post_send)(self.qp, first, &raw mut self.refused.0) };
             if code != 0 {
                 self.fail_post(code);
             }
@@ -324,7 +344,7 @@ impl QueuePair {
         request.entry.length = bytes.len() as u32;
         let request = request.link(ptr::null_mut());
         // SAFETY: the queue pair is valid and has a free slot, and the bytes are read during the call.
-        let code = unsafe { sys::ibv_post_send(self.qp, request, &mut ptr::null_mut()) };
+        let code = unsafe { (self.post_send)(self.qp, request, &raw mut self.refused.0) };
         if code != 0 {
             self.fail_post(code);
         }
@@ -341,7 +361,7 @@ impl QueuePair {
     /// The receive's number, if the completion says that something has arrived.
     #[inline(always)]
     pub(super) fn arrival(&self, completion: Completion<'_>) -> Option<usize> {
-        let number = completion.id() ^ (self.owner | RECEIVE);
+        let number = completion.id().wrapping_sub(self.owner).wrapping_sub(RECEIVE);
         let is_success = completion.status() == sys::ibv_wc_status::IBV_WC_SUCCESS;
         (number <= NUMBER && is_success).then_some(number as usize)
     }
@@ -371,8 +391,10 @@ impl QueuePair {
             return self.fail(explain(completion.status()));
         }
         let number = completion.id() & NUMBER;
-        self.retired = settle(self.retired + (number.wrapping_sub(self.retired) & NUMBER));
-        assert!(self.retired <= self.posted, "a request completed that was never posted");
+        let retired = settle(self.retired + (number.wrapping_sub(self.retired) & NUMBER));
+        assert!(retired <= self.posted, "a request completed that was never posted");
+        let freed = retired - mem::replace(&mut self.retired, retired);
+        self.add_slots(freed);
     }
 
     #[inline(always)]
@@ -384,6 +406,13 @@ impl QueuePair {
     #[cold]
     pub(crate) fn fail(&mut self, reason: CloseReason) {
         self.failure.get_or_insert(reason);
+        self.limit = self.posted;
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn fail_for(&mut self, violation: Violation) {
+        self.fail(CloseReason::Protocol(violation));
     }
 
     #[cold]

@@ -312,8 +312,11 @@ impl Receives {
     /// Leaves only the last `len` bytes of it.
     #[inline(always)]
     pub(super) fn leave_unread(&mut self, len: usize) {
+        // With no way to panic, the receive loop's guard stays in registers.
         let unread = self.unread();
-        self.oldest.unread = unread[unread.len() - len..].into();
+        if let Some(read) = unread.len().checked_sub(len) {
+            self.oldest.unread = unread[read..].into();
+        }
     }
 
     /// Moves on if the oldest packet has been read to its end.

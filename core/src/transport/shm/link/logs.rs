@@ -30,6 +30,7 @@ impl Link {
         WatchedWord::of_sleep(&self.theirs)
     }
 
+    #[inline(never)]
     pub(super) fn seal_log(&mut self) {
         if let Some(tail) = self.details.log.take() {
             tail.seal();
@@ -41,6 +42,14 @@ impl Link {
     #[cold]
     #[inline(never)]
     pub(super) fn pass_checkpoint(&mut self, content_len: usize) -> bool {
+        match self.details.log {
+            None => self.writer.pass_checkpoint(&self.ours, &self.theirs, content_len),
+            Some(_) => self.end_diversion(content_len),
+        }
+    }
+
+    #[inline(never)]
+    fn end_diversion(&mut self, content_len: usize) -> bool {
         self.seal_log();
         self.writer.fits(&self.ours, &self.theirs, content_len)
     }

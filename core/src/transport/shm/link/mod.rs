@@ -1,7 +1,9 @@
 //! A connection's data path over shared memory.
 
+mod borrowing;
 mod logs;
 mod rings;
+mod waking;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,10 +23,10 @@ use super::segment::{self, Segment, WatchedWord};
 use super::sleep::{SleepFlag, SleepWatch};
 use super::socket::{Doorbells, Socket};
 use crate::base::unlikely;
-use crate::memory::{CPU_ATOMICS, PoolId, Tab, Transfer, check_range};
+use crate::memory::{CPU_ATOMICS, PoolId, Tab, Transfer};
 use crate::stats::{ConnMeters, QueueProbe};
 use crate::transport::{self, AnyLink, Borrowed, Lease, Local, Offer, Operation, Update};
-use crate::wire::frame::{self, Frame, Grant, Incoming, Loan};
+use crate::wire::frame::{self, Frame, Grant, Incoming, Loan, WORD};
 use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, ConnId, Error, Outcome, Result, Rights, SharedBuf, Window};
@@ -141,41 +143,6 @@ impl Link {
         link
     }
 
-    pub(super) fn use_knocks(&mut self, knocker: Knocker) {
-        self.details.knocker = Some(knocker);
-    }
-
-    /// Tells a peer that is not spinning on this link of a frame.
-    #[inline(never)]
-    fn announce_frame(&mut self) {
-        if self.sleep_watch.published_to_sleeper(&self.theirs) {
-            self.details.doorbells.ring();
-        }
-        self.knock_if_asked();
-    }
-
-    /// The same for the frames of a burst that no fence has covered yet.
-    #[inline(never)]
-    fn announce_burst(&mut self) {
-        if self.sleep_watch.published_burst(&self.theirs) {
-            self.details.doorbells.ring();
-        }
-        self.knock_if_asked();
-    }
-
-    fn knock_if_asked(&mut self) {
-        if self.sleep_watch.must_knock(&self.theirs) {
-            self.details.knocker.iter().for_each(Knocker::knock);
-        }
-    }
-
-    #[inline(always)]
-    fn wake_peer(&mut self) {
-        if self.sleep_watch.published(&self.theirs) {
-            self.details.doorbells.ring();
-        }
-    }
-
     /// Prepares for as many bytes again as were just written. The reader polls their first cache line. If a
     /// store then had to wait for one of the others, the reader could take the first back before its word is in it.
     #[inline(always)]
@@ -198,7 +165,8 @@ impl Link {
         (self.kind, self.shape, self.expected) = (frame.kind, shape, Likeness::NONE);
         if let Some(scratch) = &mut self.scratch {
             scratch.copy_frame(&self.theirs, word.position, frame);
-        } else if shape.has_several_lines() {
+        } else if WORD + frame.content_len() > 2 * LINE {
+            // A CPU fetches only a pair of lines by itself.
             self.theirs.prefetch_content(word.position, frame.content_len());
         } else {
             self.expected = shape.likeness();
@@ -213,47 +181,10 @@ impl Link {
         self.pace.found_nothing(self.reader.position());
     }
 
-    #[inline]
-    fn give_back_loan(&mut self, number: u8) {
-        self.give_back(usize::from(number / 64), 1 << (number % 64));
-    }
-
-    /// Gives back the loans whose bits are set in word `at` of the ledger.
-    #[inline]
-    fn give_back(&mut self, at: usize, bits: u64) {
-        self.details.borrowings.give_back(&self.ours, at, bits);
-        self.wake_peer();
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn copy_loan(&mut self, loan: Loan, tab: &mut Tab<'_>) -> Result<Borrowed<'_>, Violation> {
-        let (theirs, offset) = (&self.details.peer_pool.mapping, loan.place as usize);
-        check_range(offset, loan.len, theirs.size()).map_err(|_| OUTSIDE_THE_POOL)?;
-        let mut copy = match tab.fetch(loan.len) {
-            Ok(copy) => copy,
-            Err(shortage) => return Ok(Borrowed::NoRoom(shortage)),
-        };
-        theirs.read(offset, &mut copy.buf);
-        transport::Link::forgo(self, loan).map(|()| Borrowed::Fetched(copy))
-    }
-
     /// Has the control thread do something with the socket.
     fn on_socket(&self, action: impl FnOnce(&Socket) + Send + 'static) {
         let socket = self.details.peer_pool.socket.clone();
         self.details.local.courier.run(Box::new(move || action(&socket)));
-    }
-
-    /// See [`SleepFlag::arm`].
-    pub(super) fn arm(&mut self) -> bool {
-        self.details.sleep_flag.arm(&self.ours)
-    }
-
-    /// See [`SleepWatch::expects_to_answer`].
-    pub(super) fn give_head_start(&mut self) {
-        if transport::Link::has_frame(self) && self.sleep_watch.expects_to_answer(&self.theirs) {
-            self.details.doorbells.ring();
-        }
     }
 
     /// Returns the import that it replaces, for the control thread to unmap.
