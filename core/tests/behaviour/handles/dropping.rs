@@ -188,9 +188,19 @@ fn fill<'a>(conn: &'a Connection, body: &'a [u8]) -> (usize, Held<'a, sidelane::
 fn sends_and_close(net: &Net) {
     each(net, |Rig { handle, conn, peer, theirs, .. }, stage| {
         for body in [payload(2000, 0), payload(600 * KIB, 1)] {
-            let (sent, waiting) = fill(conn, &body);
-            let buf = handle.alloc(body.len()).wait(DEADLINE).unwrap();
-            Held::pending(conn.send_buf(buf)).drop_at(Stage::Waiting, peer, |_| {});
+            let mut sent = 0;
+            // Room that was on its way can arrive between the two sends.
+            let (waiting, behind_it) = loop {
+                let (more, waiting) = fill(conn, &body);
+                sent += more;
+                let mut buf = handle.alloc(body.len()).wait(DEADLINE).unwrap();
+                buf.copy_from_slice(&body);
+                match Held::start(conn.send_buf(buf)) {
+                    Ok(outcome) => outcome.map(|()| sent += 1).unwrap(),
+                    Err(behind_it) => break (waiting, behind_it),
+                }
+            };
+            behind_it.drop_at(Stage::Waiting, peer, |_| {});
             waiting.drop_at(stage, peer, |peer| {
                 (0..sent).for_each(|_| assert!(peer.receive() == body))
             });
