@@ -1,4 +1,6 @@
-//! Sidelane's publisher, which polls before each message, or its subscribers, with `Lag::Hold`.
+//! Sidelane's publisher, whose polls count as its time, or its subscribers, with `Lag::Hold`.
+
+use std::mem::replace;
 
 use anyhow::Result;
 use clap::Parser;
@@ -10,6 +12,9 @@ use sidelane_peers::peer::{CONNECT_TIMEOUT, Options, pin, wait_for};
 struct Fanout {
     #[command(flatten)]
     peer: Options,
+    /// The publisher polls before one message in so many, and after a refusal
+    #[arg(long, default_value = "64")]
+    poll_every: u64,
 }
 
 struct Subscriber(Endpoint);
@@ -37,7 +42,7 @@ fn subscribe(address: &str) -> Result<Subscriber> {
     Ok(Subscriber(endpoint))
 }
 
-fn publish(peer: &Options, address: &str, subscribers: usize) -> Result<()> {
+fn publish(Fanout { peer, poll_every }: &Fanout, address: &str, subscribers: usize) -> Result<()> {
     let (mut endpoint, pattern) = (Endpoint::new(&Config::default())?, peer.pattern());
     let topic = endpoint.topic("topic", TopicOptions::new())?;
     endpoint.listen(address)?;
@@ -49,8 +54,13 @@ fn publish(peer: &Options, address: &str, subscribers: usize) -> Result<()> {
         });
         Ok((endpoint.subscribers(topic).count() == subscribers).then_some(()))
     })?;
+    let (mut last_tried, mut unpolled) = (0, 0);
     let publish = |message: &[u8], number| {
-        endpoint.poll(|_, _| {});
+        unpolled += 1;
+        if replace(&mut last_tried, number) == number || unpolled >= *poll_every {
+            unpolled = 0;
+            endpoint.poll(|_, _| {});
+        }
         if peer.verify {
             return endpoint.publish(topic, message).is_ok();
         }
@@ -63,13 +73,14 @@ fn publish(peer: &Options, address: &str, subscribers: usize) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let Fanout { peer } = Fanout::parse();
+    let fanout = Fanout::parse();
+    let peer = &fanout.peer;
     pin(peer.core)?;
     let (address, count) =
         (format!("shm://{}/socket", peer.dir.display()), peer.subscribers.unwrap_or(1));
     if peer.server {
         peer.run_subscribers((0..count).map(|_| subscribe(&address)).collect::<Result<_>>()?, "")
     } else {
-        publish(&peer, &address, count)
+        publish(&fanout, &address, count)
     }
 }

@@ -120,7 +120,8 @@ pub fn measure(options: &Options, host: &Host) -> Result<Results> {
         }
     }
     let entries = entries(options, &results);
-    let mut schedule = Schedule::new(entries.iter().map(|entry| entry.work), options.rounds);
+    let mut schedule =
+        Schedule::new(entries.iter().map(|entry| (entry.work, entry.contestant)), options.rounds);
     let (mut probe, mut ucx) = (Probe::new(host.cores)?, ucx::Perftest::new(&options.ucx));
     let seconds = options.time.unwrap_or(options.rounds.map_or(default_seconds, |_| u64::MAX));
     let (start, mut reported, mut floor) = (Instant::now(), 0, probe.read());

@@ -1,17 +1,18 @@
 //! Whose round is next. The entries take turns, but when the cores have moved, those with the
 //! fewest rounds in the new placement go first. No result has a say in it.
 
+use crate::contestant::Contestant;
 use crate::placement::{REACH, factor};
 use crate::work::Work;
 
 /// How many turns an entry may get ahead of another, to make use of a placement.
 const LEAD: usize = 3;
-const HEADLINE_ROUNDS_A_TURN: usize = 3;
 /// An entry is not tried again once it has failed this often in a row.
 const MOST_FAILURES: usize = 2;
 
 struct History {
     work: Work,
+    rounds_a_turn: usize,
     attempts: usize,
     failures_in_a_row: usize,
     /// Of its steady rounds.
@@ -23,9 +24,16 @@ pub struct Schedule {
     most_rounds: u64,
 }
 
+/// More go to the headlines, and to the sizes, whose target needs nine rounds in every placement. UCX's
+/// are slow to start, and it has no part in that target.
+fn rounds_a_turn(work: Work, contestant: Contestant) -> usize {
+    let is_size = matches!(work, Work::RoundTrip { .. }) && contestant != Contestant::Floor;
+    if (work.is_headline() || is_size) && contestant.touches_payload() { 3 } else { 1 }
+}
+
 impl History {
     fn turns(&self, rounds: usize) -> usize {
-        rounds / if self.work.is_headline() { HEADLINE_ROUNDS_A_TURN } else { 1 }
+        rounds / self.rounds_a_turn
     }
 
     fn rounds_near(&self, floor: f64) -> usize {
@@ -37,9 +45,21 @@ impl History {
 }
 
 impl Schedule {
-    pub fn new(works: impl Iterator<Item = Work>, most_rounds: Option<u64>) -> Self {
-        let history = |work| History { work, attempts: 0, failures_in_a_row: 0, floors: vec![] };
-        Self { entries: works.map(history).collect(), most_rounds: most_rounds.unwrap_or(u64::MAX) }
+    pub fn new(
+        entries: impl Iterator<Item = (Work, Contestant)>,
+        most_rounds: Option<u64>,
+    ) -> Self {
+        let history = |(work, contestant)| History {
+            work,
+            rounds_a_turn: rounds_a_turn(work, contestant),
+            attempts: 0,
+            failures_in_a_row: 0,
+            floors: vec![],
+        };
+        Self {
+            entries: entries.map(history).collect(),
+            most_rounds: most_rounds.unwrap_or(u64::MAX),
+        }
     }
 
     /// The entry to run, given the latest reading of the floor.
@@ -74,7 +94,7 @@ mod tests {
     use super::*;
 
     fn order(work: Work, floors: &[f64]) -> Vec<usize> {
-        let mut schedule = Schedule::new([work; 3].into_iter(), None);
+        let mut schedule = Schedule::new([(work, Contestant::Sidelane); 3].into_iter(), None);
         let run = |&floor: &f64| {
             let index = schedule.next(floor).unwrap();
             schedule.note_round(index, Some(floor));
@@ -98,7 +118,8 @@ mod tests {
 
     #[test]
     fn it_ends_when_each_has_had_its_rounds_or_keeps_failing() {
-        let mut schedule = Schedule::new([Work::Stream; 2].into_iter(), Some(5));
+        let mut schedule =
+            Schedule::new([(Work::Stream, Contestant::Sidelane); 2].into_iter(), Some(5));
         let mut attempts = [0; 2];
         while let Some(index) = schedule.next(100.0) {
             attempts[index] += 1;
