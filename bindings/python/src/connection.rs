@@ -100,11 +100,10 @@ impl Connection {
         let (timeout, body) = (timeout.map_or(Ok(Duration::MAX), duration)?, Body::of(data)?);
         let len = body.len();
         let operation = self.operation(|connection| async move {
-            let response = match body.stage(|len| connection.handle().alloc(len)).await? {
-                Staged::Bytes(bytes) => {
-                    connection.call_with(method, len, copier(bytes), timeout).await?
-                }
-                Staged::Pooled(buf) => connection.call_buf(method, buf, timeout).await?,
+            let response = match &body {
+                Body::Buffer(_, buf) => connection.call_buf(method, buf.clone(), timeout).await?,
+                // The call itself waits for room in the pool, so that its timeout covers that.
+                _ => connection.call_with(method, len, |space| body.write(space), timeout).await?,
             };
             body.note_sent();
             Ok(Message::new(response))

@@ -67,6 +67,22 @@ def test_both_sides_see_a_timeout(pair: Pair) -> None:
         assert call.expired and present(call.time_left) <= 0.2
 
 
+def test_a_timeout_covers_an_arrays_wait_for_the_pool(
+    pair: Pair, threads: ThreadPoolExecutor
+) -> None:
+    client, server = pair
+    array = sidelane.Array(numpy.arange(MIB))
+    hoard = client.alloc(12 * MIB)
+    error = threads.submit(client.call, 1, array, timeout=0.2).exception(PATIENCE)
+    assert isinstance(error, sidelane.CallTimeoutError) and not error.in_doubt
+    del hoard
+    calling = threads.submit(client.call, 1, array, timeout=PATIENCE)
+    call = present(server.recv_call(PATIENCE))
+    assert numpy.array_equal(call.request.array(), numpy.arange(MIB))
+    call.respond(b"done")
+    assert calling.result(PATIENCE) == b"done"
+
+
 def test_a_lost_connection_says_whether_the_call_may_have_run(
     pair: Pair, threads: ThreadPoolExecutor
 ) -> None:

@@ -46,6 +46,17 @@ impl Body {
         }
     }
 
+    /// Writes it to `space`, which has its length.
+    pub fn write(&self, space: &mut [u8]) -> usize {
+        match self {
+            Self::Bytes(bytes) => copy(space, bytes),
+            Self::BytesLike(held) => copy(space, held.get().bytes()),
+            Self::Buffer(_, frozen) => copy(space, frozen),
+            Self::Array(array) => array.get().gather(array.get().layout.write_preamble(space)),
+        }
+        space.len()
+    }
+
     /// An array is gathered into a buffer from `alloc`.
     pub async fn stage<F: Future<Output = Result<Buf>>>(
         &self,
@@ -55,9 +66,9 @@ impl Body {
             Self::Bytes(bytes) => Staged::Bytes(bytes),
             Self::BytesLike(held) => Staged::Bytes(held.get().bytes()),
             Self::Buffer(_, frozen) => Staged::Pooled(frozen.clone()),
-            Self::Array(array) => {
-                let (array, mut buf) = (array.get(), alloc(self.len()).await?);
-                array.gather(array.layout.write_preamble(&mut buf));
+            Self::Array(_) => {
+                let mut buf = alloc(self.len()).await?;
+                self.write(&mut buf);
                 Staged::Pooled(buf.freeze())
             }
         })
