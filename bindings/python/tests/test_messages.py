@@ -80,8 +80,9 @@ def test_a_dropped_connection_closes(address: str) -> None:
 def test_a_timeout_loses_nothing(pair: Pair, size: int) -> None:
     client, server = pair
     for timeout in (0, -1, 0.02):
-        with pytest.raises(TimeoutError):
+        with pytest.raises(TimeoutError) as raised:
             server.recv(timeout)
+        assert raised.value.errno is None
     sent = fill(lambda: client.send(pattern(size), timeout=0.1))
     assert sent > 0 and all(server.recv(PATIENCE) == pattern(size) for _ in range(sent))
     client.send(b"next")

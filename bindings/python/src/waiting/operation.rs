@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::{MaybeDone, maybe_done};
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyRuntimeError;
+use pyo3::exceptions::{PyRuntimeError, PyTimeoutError};
 use pyo3::prelude::*;
-use sidelane::{Error, Result};
+use sidelane::Result;
 
 use super::engine::{Engine, Limits, Running};
 use super::seats::Seat;
@@ -182,7 +182,8 @@ fn block(
         }
         now = Instant::now();
         if deadline.is_some_and(|deadline| now >= deadline) {
-            return Err(exception(Error::TimedOut));
+            // As with a socket, the caller's own timeout has no `errno`.
+            return Err(PyTimeoutError::new_err("the wait timed out"));
         }
     }
 }
