@@ -126,6 +126,7 @@ def test_the_addresses_of_python_objects_are_never_taken_for_bytes(pair: Pair) -
     kinds: list[Any] = ["O", "i8,O", "M8[s],O", [("a", [("b", "O", 2)])], [("a:", "O")], "T"]
     holders: list[Any] = [numpy.zeros(2, kind) for kind in kinds]
     holders += [holders[1][["f0"]], memoryview(holders[0]), (ctypes.py_object * 2)()]
+    holders.append(numpy.zeros(4, "O")[::2])
     for holder, use in itertools.product(holders, uses):
         with pytest.raises(TypeError, match="Python objects"):
             use(holder)

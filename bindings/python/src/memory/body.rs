@@ -66,27 +66,21 @@ impl Body {
             Self::Bytes(bytes) => Staged::Bytes(bytes),
             Self::BytesLike(held) => Staged::Bytes(held.get().bytes()),
             Self::Buffer(_, frozen) => Staged::Pooled(frozen.clone()),
-            Self::Array(_) => {
-                let mut buf = alloc(self.len()).await?;
-                self.write(&mut buf);
-                Staged::Pooled(buf.freeze())
-            }
+            Self::Array(_) => Staged::Pooled(self.stage_in_pool(alloc).await?),
         })
     }
 
     /// As [`stage`](Self::stage), and bytes are copied into a buffer too.
     pub async fn stage_in_pool<F: Future<Output = Result<Buf>>>(
         &self,
-        alloc: impl Fn(usize) -> F,
+        alloc: impl FnOnce(usize) -> F,
     ) -> Result<SharedBuf> {
-        match self.stage(&alloc).await? {
-            Staged::Pooled(buf) => Ok(buf),
-            Staged::Bytes(bytes) => {
-                let mut buf = alloc(bytes.len()).await?;
-                copy(&mut buf, bytes);
-                Ok(buf.freeze())
-            }
+        if let Self::Buffer(_, frozen) = self {
+            return Ok(frozen.clone());
         }
+        let mut buf = alloc(self.len()).await?;
+        self.write(&mut buf);
+        Ok(buf.freeze())
     }
 
     /// A buffer then no longer keeps its memory from the pool.

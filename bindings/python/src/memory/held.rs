@@ -41,23 +41,24 @@ impl Held {
 
     /// Holds plain bytes. Some exporters ignore the flags, and give what they have.
     fn request_packed(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Py<Self>> {
-        let (held, has_objects) =
-            match Self::request(object, flags | ffi::PyBUF_FORMAT | ffi::PyBUF_ND) {
-                Ok(held) => {
-                    let format = held.get().item().0;
-                    // A view of some of a structure's fields shows the others as padding.
-                    let has_objects = names_objects(format)
-                        || format.starts_with(b"T{") && dtype_has_objects(object);
-                    (held, has_objects)
-                }
-                // NumPy has no format for some types, such as dates and its strings of any length.
-                Err(_) => (Self::request(object, flags)?, dtype_has_objects(object)),
-            };
-        if has_objects {
+        let held = match Self::request(object, flags | ffi::PyBUF_FORMAT | ffi::PyBUF_ND) {
+            Ok(held) => {
+                let format = held.get().item().0;
+                // A view of some of a structure's fields shows the others as padding.
+                let has_objects =
+                    names_objects(format) || format.starts_with(b"T{") && dtype_has_objects(object);
+                (!has_objects).then_some(held)
+            }
+            Err(_) if dtype_has_objects(object) => None,
+            // NumPy has no format for some types, such as dates.
+            Err(_) => Some(Self::request(object, flags)?),
+        };
+        let Some(held) = held else {
             return Err(PyTypeError::new_err(
                 "its items hold Python objects, whose addresses are not data; convert or serialise them",
             ));
-        } else if !held.get().is_packed {
+        };
+        if !held.get().is_packed {
             return Err(PyBufferError::new_err("the object is not contiguous in C order"));
         } else if flags & ffi::PyBUF_WRITABLE != 0 && held.get().is_readonly() {
             return Err(PyBufferError::new_err("the object is read-only"));
