@@ -42,7 +42,7 @@ pub struct Options {
     /// Stop the rounds after this long [default: 420, 300 for tcp, or none with --rounds]
     #[arg(long, value_name = "SECONDS", value_parser = positive())]
     pub time: Option<u64>,
-    /// Stop after this many rounds of each [default: none, and 5 for rdma]
+    /// Stop after this many rounds of each [default: none, and 15 for rdma]
     #[arg(long, value_name = "N", value_parser = positive())]
     pub rounds: Option<u64>,
     /// The length of a closed-loop round, after a warm-up [default: 50, and 100 for tcp]

@@ -22,7 +22,7 @@ use crate::process::{is_interrupted, output_of};
 use crate::table::{self, Bound, Check};
 use crate::work::Group;
 
-const DEFAULT_ROUNDS: u64 = 5;
+const DEFAULT_ROUNDS: u64 = 15;
 
 #[derive(Serialize)]
 struct Round {
@@ -100,6 +100,9 @@ fn notes(host: &Host) -> Vec<String> {
              doubled. Sidelane writes and checks 32 B whole, and stamps 64 KiB.",
             version.trim().to_lowercase().replace(':', "")
         ),
+        "A ratio is the median of the ratios of neighbouring rounds, since a guest's speed can double \
+         from one second to the next."
+            .to_owned(),
         "Posts and signalled requests are those of both sides, counted in calls to the provider."
             .to_owned(),
         "Instructions are callgrind's for the `sidelane` program's own code on its \
@@ -144,30 +147,34 @@ impl Results {
         }
     }
 
-    /// The median of the contestant's best settings, and over how many rounds.
-    fn best(&self, test: Test, contestant: Contestant) -> Option<(f64, usize)> {
+    /// The contestant's figure in each pass, with the settings whose median is best.
+    fn best(&self, test: Test, contestant: Contestant) -> Vec<Option<f64>> {
         let own = self.rounds.iter().filter(|one| (one.test, one.contestant) == (test, contestant));
         let with_settings_of = |round: &Round| {
             let alike = own.clone().filter(|other| other.settings == round.settings);
-            let figures = alike.filter_map(|other| other.figure.clone().ok());
-            Some((median(figures.clone())?, figures.count()))
+            let figures = Vec::from_iter(alike.map(|other| other.figure.clone().ok()));
+            let middle = median(figures.iter().flatten().copied())?;
+            Some((if test == Test::Bandwidth { -middle } else { middle }, figures))
         };
-        let figures = own.clone().filter_map(with_settings_of);
-        let order = |one: &(f64, usize), other: &(f64, usize)| one.0.total_cmp(&other.0);
-        if test == Test::Bandwidth { figures.max_by(order) } else { figures.min_by(order) }
+        let costs = own.clone().filter_map(with_settings_of);
+        costs.min_by(|one, other| one.0.total_cmp(&other.0)).map(|best| best.1).unwrap_or_default()
     }
 
     fn race_row(&self, test: Test) -> Vec<String> {
         let contestants = [Contestant::Sidelane, Contestant::Perftest];
         let figures = contestants.map(|contestant| self.best(test, contestant));
-        let [own, other] = figures.map(|figure| match (figure, test) {
-            (None, _) => "missing".to_owned(),
-            (Some((bytes, _)), Test::Bandwidth) => format!("{}/s", table::mebibytes(bytes)),
-            (Some((time, _)), _) => table::time(time),
+        let [own, other] = figures.each_ref().map(|figures| {
+            match (median(figures.iter().flatten().copied()), test) {
+                (None, _) => "missing".to_owned(),
+                (Some(bytes), Test::Bandwidth) => format!("{}/s", table::mebibytes(bytes)),
+                (Some(time), _) => table::time(time),
+            }
         });
         let bound = if test == Test::Bandwidth { Bound::AtLeast(0.9) } else { Bound::AtMost(1.1) };
-        let ratio = figures[0].zip(figures[1]).map(|(own, other)| own.0 / other.0);
-        let rounds = table::count_range(figures.iter().flatten().map(|figure| figure.1));
+        let pairs = figures[0].iter().zip(&figures[1]);
+        let ratio = median(pairs.filter_map(|(own, other)| Some((*own)? / (*other)?)));
+        let counts = figures.iter().map(|figures| figures.iter().flatten().count());
+        let rounds = table::count_range(counts.filter(|count| *count > 0));
         let check = Check::ratio(bound, "perftest", ratio);
         vec![test.title().to_owned(), own, other, rounds, check.to_string()]
     }
