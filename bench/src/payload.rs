@@ -25,14 +25,15 @@ impl Pattern {
     /// The first block is written inline and the rest by a call, since a loop that is quick for a
     /// long payload takes longer to set up than a short one takes to write.
     #[inline(always)]
-    pub(crate) fn fill(self, bytes: &mut [u8], sequence: u64) {
+    pub(crate) fn fill(&self, bytes: &mut [u8], sequence: u64) {
         let value = stamp(sequence);
+        if bytes.len() == BLOCK {
+            return write_words(bytes, value);
+        }
         match bytes.split_first_chunk_mut::<BLOCK>() {
             Some((block, rest)) if self.is_whole => {
                 write_words(block, value);
-                if !rest.is_empty() {
-                    write_all(rest, value.wrapping_add(BLOCK as u64 / 8));
-                }
+                write_all(rest, value.wrapping_add(BLOCK as u64 / 8));
             }
             Some(_) => {
                 bytes[..8].copy_from_slice(&value.to_le_bytes());
@@ -43,13 +44,16 @@ impl Pattern {
     }
 
     #[inline(always)]
-    pub(crate) fn holds(self, bytes: &[u8], sequence: u64) -> bool {
+    pub(crate) fn holds(&self, bytes: &[u8], sequence: u64) -> bool {
         let value = stamp(sequence);
+        if bytes.len() != self.size {
+            return false;
+        } else if bytes.len() == BLOCK {
+            return has_words(bytes, value);
+        }
         match bytes.split_first_chunk::<BLOCK>() {
-            _ if bytes.len() != self.size => false,
             Some((block, rest)) if self.is_whole => {
-                has_words(block, value)
-                    && (rest.is_empty() || has_all(rest, value.wrapping_add(BLOCK as u64 / 8)))
+                has_words(block, value) && has_all(rest, value.wrapping_add(BLOCK as u64 / 8))
             }
             Some(_) => {
                 bytes[..8] == value.to_le_bytes() && bytes[self.size - 8..] == value.to_le_bytes()

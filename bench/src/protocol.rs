@@ -127,7 +127,7 @@ pub(crate) fn read_tally(header: &[u8]) -> u64 {
 }
 
 /// Writes payload `sequence` into `slot` of the peer's window.
-#[inline]
+#[inline(always)]
 pub(crate) fn write_payload(
     endpoint: &mut sidelane::Endpoint,
     (window, slot): (&sidelane::RemoteWindow, usize),
@@ -149,7 +149,7 @@ pub(crate) fn write_payload(
 pub(crate) fn send_payload(
     endpoint: &mut sidelane::Endpoint,
     conn: sidelane::ConnId,
-    pattern: Pattern,
+    pattern: &Pattern,
     sequence: u64,
 ) -> sidelane::Result<()> {
     endpoint.send_with(conn, pattern.size, encoder(pattern, sequence))
@@ -159,7 +159,7 @@ pub(crate) fn send_payload(
 pub(crate) fn call_payload(
     endpoint: &mut sidelane::Endpoint,
     conn: sidelane::ConnId,
-    pattern: Pattern,
+    pattern: &Pattern,
     sequence: u64,
 ) -> sidelane::Result<()> {
     endpoint
@@ -168,7 +168,7 @@ pub(crate) fn call_payload(
 }
 
 #[inline(always)]
-pub(crate) fn encoder(pattern: Pattern, sequence: u64) -> impl FnOnce(&mut [u8]) -> usize {
+pub(crate) fn encoder(pattern: &Pattern, sequence: u64) -> impl FnOnce(&mut [u8]) -> usize {
     #[inline(always)]
     move |bytes| {
         pattern.fill(bytes, sequence);

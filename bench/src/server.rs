@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use sidelane::{
-    ConnId, Context, Error, Event, Handler, Hello, Message, PerConnection, RemoteWindow, Request,
-    Responder, Rights, Window, WorkerReport,
+    ConnId, Context, Endpoint, Error, Event, Handler, Hello, Message, PerConnection, RemoteWindow,
+    Request, Responder, Rights, Window, WorkerReport,
 };
 
 use crate::checkup::Checkups;
@@ -47,28 +47,31 @@ impl Server {
     }
 
     #[cold]
-    fn admit(&mut self, cx: &mut Context<'_>, request: Request) {
+    fn admit(&mut self, endpoint: &mut Endpoint, request: Request) {
         let terms = match Purpose::decode(&request.peer().data) {
             Ok(Purpose::Traffic(terms)) => terms,
             Ok(Purpose::Silence) => {
-                return drop(cx.accept_with(request, &Hello::new().data(&self.hello)));
+                return drop(endpoint.accept_with(request, &Hello::new().data(&self.hello)));
             }
             Ok(Purpose::Checkup) => {
                 return match Checkups::window() {
-                    Ok(window) => {
-                        self.checkups.admit(cx, request, Hello::new().data(&self.hello), window)
-                    }
+                    Ok(window) => self.checkups.admit(
+                        endpoint,
+                        request,
+                        Hello::new().data(&self.hello),
+                        window,
+                    ),
                     Err(error) => reject(request, &error.to_string()),
                 };
             }
             Err(why) => return reject(request, why),
         };
-        let (window, target) = match prepare(cx, &terms) {
+        let (window, target) = match prepare(endpoint, &terms) {
             Ok(prepared) => prepared,
             Err(error) => return reject(request, &error.to_string()),
         };
         let hello = window.iter().fold(Hello::new().data(&self.hello), Hello::window);
-        let Ok(conn) = cx.accept_with(request, &hello) else { return };
+        let Ok(conn) = endpoint.accept_with(request, &hello) else { return };
         let session = Session {
             conn,
             terms,
@@ -85,21 +88,21 @@ impl Server {
     }
 
     #[inline(always)]
-    fn on_message(&mut self, cx: &mut Context<'_>, message: &Message<'_>) {
+    fn on_message(&mut self, endpoint: &mut Endpoint, message: &Message<'_>) {
         let Some(session) = self.sessions.get_mut(message.conn()) else {
-            return self.checkups.on_message(cx, message.conn(), message);
+            return self.checkups.on_message(endpoint, message.conn(), message);
         };
         if !message.header().is_empty() {
-            return session.tally(cx, read_tally(message.header()));
+            return session.tally(endpoint, read_tally(message.header()));
         }
         session.received += 1;
         if !session.pattern.holds(message, session.received) {
             session.note_error();
         }
         if session.terms.mode == Mode::Latency {
-            match send_payload(cx, session.conn, session.pattern, session.answered + 1) {
+            match send_payload(endpoint, message.conn(), &session.pattern, session.answered + 1) {
                 Ok(()) => session.answered += 1,
-                Err(_) => session.answer(cx),
+                Err(_) => self.answer(endpoint, message.conn()),
             }
         }
     }
@@ -107,32 +110,40 @@ impl Server {
     #[inline(always)]
     fn on_call(
         &mut self,
-        cx: &mut Context<'_>,
+        endpoint: &mut Endpoint,
         responder: Responder,
         method: u32,
         body: &Message<'_>,
     ) {
         let Some(session) = self.sessions.get_mut(responder.conn()) else {
-            return self.checkups.on_call(cx, responder, method, body);
+            return self.checkups.on_call(endpoint, responder, method, body);
         };
         session.received += 1;
         if !session.pattern.holds(body, session.received) {
             session.note_error();
         }
-        let (size, encode) = (session.pattern.size, encoder(session.pattern, session.received));
-        if session.unanswered.is_empty() && cx.respond_with(responder, size, encode).is_ok() {
+        let (pattern, sequence) = (&session.pattern, session.received);
+        if session.unanswered.is_empty()
+            && endpoint.respond_with(responder, pattern.size, encoder(pattern, sequence)).is_ok()
+        {
             session.answered += 1;
         } else {
             session.unanswered.push_back(responder);
-            session.answer(cx);
+            session.answer(endpoint);
         }
     }
 
+    #[cold]
     #[inline(never)]
-    fn other_event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
-        self.checkups.event(cx, &event);
+    fn answer(&mut self, endpoint: &mut Endpoint, conn: ConnId) {
+        self.sessions.get_mut(conn).into_iter().for_each(|session| session.answer(endpoint));
+    }
+
+    #[inline(never)]
+    fn other_event(&mut self, endpoint: &mut Endpoint, event: Event<'_>) {
+        self.checkups.event(endpoint, &event);
         match event {
-            Event::Request(request) => self.admit(cx, request),
+            Event::Request(request) => self.admit(endpoint, request),
             Event::Connected { conn, window, .. } => {
                 if let Some(Session { terms, client_window, .. }) = self.sessions.get_mut(conn) {
                     *client_window = window;
@@ -149,14 +160,12 @@ impl Server {
                     let is_right =
                         session.has_write(session.received) && notice == session.received as u32;
                     session.errors += u64::from(!is_right);
-                    session.answer(cx);
+                    session.answer(endpoint);
                 }
             }
-            Event::Writable { conn, .. } => {
-                self.sessions.get_mut(conn).into_iter().for_each(|session| session.answer(cx))
-            }
+            Event::Writable { conn, .. } => self.answer(endpoint, conn),
             Event::PoolReady => {
-                self.sessions.iter_mut().for_each(|(_, session)| session.answer(cx))
+                self.sessions.iter_mut().for_each(|(_, session)| session.answer(endpoint))
             }
             Event::Closed { conn, .. } => {
                 self.sessions.remove(conn);
@@ -173,12 +182,12 @@ fn reject(request: Request, why: &str) {
 
 /// The window to offer, and the means of checking what is written to it.
 fn prepare(
-    cx: &mut Context<'_>,
+    endpoint: &mut Endpoint,
     terms: &Terms,
 ) -> sidelane::Result<(Option<Window>, Option<Target>)> {
     let is_echoed = terms.mode == Mode::Latency && matches!(terms.op, Op::Send | Op::Write);
     if (is_echoed || terms.op == Op::Call)
-        && let Err(error @ Error::TooLarge { .. }) = cx.alloc(terms.size)
+        && let Err(error @ Error::TooLarge { .. }) = endpoint.alloc(terms.size)
     {
         return Err(error);
     }
@@ -209,6 +218,7 @@ impl Handler for Server {
             Event::Call { responder, method, body, .. } => {
                 self.on_call(cx, responder, method, &body)
             }
+            Event::Done { .. } => {}
             other => self.other_event(cx, other),
         }
     }
@@ -221,7 +231,7 @@ impl Handler for Server {
                 && session.has_write(session.received + 1)
             {
                 session.received += 1;
-                session.answer(cx);
+                session.answer_write(cx);
                 work += 1;
             }
         }
@@ -241,53 +251,67 @@ impl Session {
     }
 
     #[cold]
-    fn tally(&mut self, cx: &mut Context<'_>, last: u64) {
+    fn tally(&mut self, endpoint: &mut Endpoint, last: u64) {
         self.errors += match (self.terms.op, self.terms.mode, self.terms.verify) {
             (Op::Read | Op::Atomic, ..) => 0,
             (Op::Write, Mode::Stream, false) => u64::from(!self.has_write(last)),
             _ => last.abs_diff(self.received),
         };
         self.owes_tally = true;
-        self.answer(cx);
+        self.answer(endpoint);
     }
 
-    /// Sends what is owed, or as much of it as there is room for.
-    fn answer(&mut self, cx: &mut Context<'_>) {
-        match self.try_answer(cx) {
-            Ok(()) | Err(Error::Full | Error::PoolEmpty | Error::Closed) => {}
-            Err(_) => cx.abort(self.conn),
+    /// Answers the write that has just landed.
+    #[inline(never)]
+    fn answer_write(&mut self, endpoint: &mut Endpoint) {
+        match self.write(endpoint, self.answered + 1) {
+            Ok(()) => self.answered += 1,
+            Err(_) => self.answer(endpoint),
         }
     }
 
-    fn try_answer(&mut self, cx: &mut Context<'_>) -> sidelane::Result<()> {
+    #[inline(always)]
+    fn write(&self, endpoint: &mut Endpoint, sequence: u64) -> sidelane::Result<()> {
+        let Some(window) = &self.client_window else { return Err(Error::Revoked) };
+        let place = (window, self.terms.slot(sequence));
+        write_payload(
+            endpoint,
+            place,
+            self.pattern,
+            sequence,
+            self.terms.notifies(self.terms.client_sleeps),
+        )
+    }
+
+    /// Sends what is owed, or as much of it as there is room for.
+    fn answer(&mut self, endpoint: &mut Endpoint) {
+        match self.try_answer(endpoint) {
+            Ok(()) | Err(Error::Full | Error::PoolEmpty | Error::Closed) => {}
+            Err(_) => endpoint.abort(self.conn),
+        }
+    }
+
+    fn try_answer(&mut self, endpoint: &mut Endpoint) -> sidelane::Result<()> {
         while self.answered < self.received {
             let sequence = self.answered + 1;
             match (self.terms.op, self.terms.mode, &self.client_window) {
                 (Op::Send, Mode::Latency, _) => {
-                    send_payload(cx, self.conn, self.pattern, sequence)?
+                    send_payload(endpoint, self.conn, &self.pattern, sequence)?
                 }
-                (Op::Write, Mode::Latency, Some(window)) => {
-                    write_payload(
-                        cx,
-                        (window, self.terms.slot(sequence)),
-                        self.pattern,
-                        sequence,
-                        self.terms.notifies(self.terms.client_sleeps),
-                    )?;
-                }
+                (Op::Write, Mode::Latency, Some(_)) => self.write(endpoint, sequence)?,
                 (Op::Call, ..) if !self.unanswered.is_empty() => {
-                    let encode = encoder(self.pattern, sequence);
-                    cx.respond_with(self.unanswered[0], self.pattern.size, encode)?;
+                    let encode = encoder(&self.pattern, sequence);
+                    endpoint.respond_with(self.unanswered[0], self.pattern.size, encode)?;
                     self.unanswered.pop_front();
                 }
                 // The slot has been checked, and may be written again.
-                (Op::Write, Mode::Stream, _) => cx.send(self.conn, &[])?,
+                (Op::Write, Mode::Stream, _) => endpoint.send(self.conn, &[])?,
                 _ => self.answered = self.received - 1,
             }
             self.answered += 1;
         }
         if self.owes_tally {
-            cx.send_with_header(self.conn, &self.errors.to_le_bytes(), &[])?;
+            endpoint.send_with_header(self.conn, &self.errors.to_le_bytes(), &[])?;
             self.owes_tally = false;
         }
         Ok(())

@@ -36,7 +36,7 @@ impl Idler {
     #[inline]
     pub fn should_sleep(&mut self, work: usize) -> bool {
         if work > 0 {
-            (self.empty_turns, self.empty_since) = (0, None);
+            self.empty_turns = 0;
             return false;
         }
         self.empty_turns += 1;
@@ -51,6 +51,9 @@ impl Idler {
     }
 
     fn has_spun_enough(&mut self) -> bool {
+        if self.empty_turns == TURNS_PER_CLOCK_READ {
+            self.empty_since = None;
+        }
         self.empty_turns.is_multiple_of(TURNS_PER_CLOCK_READ)
             && self.empty_since.get_or_insert_with(Instant::now).elapsed() >= self.spin_for
     }

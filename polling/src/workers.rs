@@ -242,12 +242,14 @@ fn take_seat(
     }
 }
 
+/// Inlined, so that the work lies in the loop's own frame and needs no register to point to it.
+#[inline(always)]
 fn run(mut work: impl Work, plan: &WorkerPlan, shares_core: bool, stopper: &Stopper) {
-    let mut idler = Idler::new(plan.idle, plan.spin_for);
+    let (mut idler, stop_requested) = (Idler::new(plan.idle, plan.spin_for), &stopper.0.requested);
     loop {
         let done = work.turn();
         // Looked at after the turn, which may have answered the stopper's ring.
-        if stopper.is_stopping() {
+        if stop_requested.load(Ordering::Acquire) {
             return work.stop();
         }
         if idler.should_sleep(done) {

@@ -114,7 +114,7 @@ impl Lanes {
         while left > 0 {
             let (first, end) = (self.next, self.all.len().min(self.next + left));
             for (at, lane) in self.all[first..end].iter_mut().enumerate() {
-                if let Err(error) = send_payload(cx, lane.conn, pattern, lane.issued + 1) {
+                if let Err(error) = send_payload(cx, lane.conn, &pattern, lane.issued + 1) {
                     self.next = first + at;
                     self.refused(cx, error);
                     return most - (left - at) as u64;
@@ -131,8 +131,8 @@ impl Lanes {
     pub(super) fn issue_on(&mut self, cx: &mut Context<'_>, place: usize) -> bool {
         let lane = &self.all[place];
         let outcome = match self.terms.op {
-            Op::Send => send_payload(cx, lane.conn, self.pattern, lane.issued + 1),
-            Op::Call => call_payload(cx, lane.conn, self.pattern, lane.issued + 1),
+            Op::Send => send_payload(cx, lane.conn, &self.pattern, lane.issued + 1),
+            Op::Call => call_payload(cx, lane.conn, &self.pattern, lane.issued + 1),
             _ => self.issue_one_sided(cx, lane),
         };
         match outcome {
@@ -144,8 +144,8 @@ impl Lanes {
 
     fn issue_one_sided(&self, cx: &mut Context<'_>, lane: &Lane) -> sidelane::Result<()> {
         let (terms, sequence) = (&self.terms, lane.issued + 1);
-        let (window, slot) =
-            (lane.server_window.as_ref().ok_or(Error::Revoked)?, terms.slot(sequence));
+        let Some(window) = &lane.server_window else { return Err(Error::Revoked) };
+        let slot = terms.slot(sequence);
         match terms.op {
             Op::Write => write_payload(cx, (window, slot), self.pattern, sequence, self.notifies),
             Op::Read => {
@@ -192,6 +192,7 @@ impl Lanes {
         self.complete(place, self.terms.op == Op::Write || self.pattern.holds(message, sequence))
     }
 
+    #[inline(always)]
     pub(super) fn take_outcome(
         &mut self,
         conn: ConnId,

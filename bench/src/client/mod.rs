@@ -242,21 +242,19 @@ impl<D: Driver> Client<D> {
 
     #[inline(never)]
     fn other_event(&mut self, cx: &mut Context<'_>, event: Event<'_>) {
-        let answered = match event {
-            Event::Done { conn, token, result: Ok(outcome), .. } => {
-                self.lanes.take_outcome(conn, token, outcome)
+        match event {
+            Event::Notified { conn, notice, .. } => {
+                if let Some(number) = self.lanes.take_notice(conn, notice) {
+                    self.driver.on_answer(cx, &mut self.lanes, number);
+                }
             }
-            Event::Notified { conn, notice, .. } => self.lanes.take_notice(conn, notice),
             Event::Done { result: Err(error), .. } if error != Error::Interrupted => {
-                return self.end(cx, Err(error.into()));
+                self.end(cx, Err(error.into()))
             }
-            Event::Writable { .. } | Event::PoolReady => return self.lanes.is_blocked = false,
-            Event::Connected { conn, window, .. } => return self.on_connected(cx, conn, window),
-            Event::Closed { reason, .. } => return self.end(cx, Err(self.failure(reason))),
-            _ => None,
-        };
-        if let Some(number) = answered {
-            self.driver.on_answer(cx, &mut self.lanes, number);
+            Event::Writable { .. } | Event::PoolReady => self.lanes.is_blocked = false,
+            Event::Connected { conn, window, .. } => self.on_connected(cx, conn, window),
+            Event::Closed { reason, .. } => self.end(cx, Err(self.failure(reason))),
+            _ => {}
         }
     }
 }
@@ -278,6 +276,11 @@ impl<D: Driver> Handler<CutShort> for Client<D> {
             },
             Event::Response { result: Ok(message), .. } => {
                 self.driver.on_response(cx, &mut self.lanes, &message);
+            }
+            Event::Done { conn, token, result: Ok(outcome), .. } => {
+                if let Some(number) = self.lanes.take_outcome(conn, token, outcome) {
+                    self.driver.on_answer(cx, &mut self.lanes, number);
+                }
             }
             other => self.other_event(cx, other),
         }

@@ -34,8 +34,8 @@ impl PingPong {
         }
         if issued < self.stint.limit {
             let sent = match IS_CALL {
-                true => call_payload(cx, lane.conn, pattern, issued + 1),
-                false => send_payload(cx, lane.conn, pattern, issued + 1),
+                true => call_payload(cx, lane.conn, &pattern, issued + 1),
+                false => send_payload(cx, lane.conn, &pattern, issued + 1),
             };
             match sent {
                 Ok(()) => {

@@ -39,8 +39,8 @@ fn send_burst<const IS_CALL: bool>(cx: &mut Context<'_>, lanes: &mut Lanes, unti
     let (pattern, conn, mut issued) = (lanes.pattern, lanes.all[0].conn, lanes.all[0].issued);
     while issued < until {
         let sent = match IS_CALL {
-            true => call_payload(cx, conn, pattern, issued + 1),
-            false => send_payload(cx, conn, pattern, issued + 1),
+            true => call_payload(cx, conn, &pattern, issued + 1),
+            false => send_payload(cx, conn, &pattern, issued + 1),
         };
         if let Err(error) = sent {
             lanes.refused(cx, error);

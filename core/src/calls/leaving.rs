@@ -21,7 +21,7 @@ impl Calls {
     pub(super) fn close_those_left(&mut self, connections: &mut Connections) -> bool {
         self.leaving.retain(|conn| {
             let Some(index) = connections.find(*conn) else { return false };
-            let has_calls = connections.slots[index].open_calls > 0;
+            let has_calls = connections.slots[index].open_calls() > 0;
             if !has_calls {
                 connections.begin_close(index, CloseReason::Local);
             }

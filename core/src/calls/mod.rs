@@ -80,7 +80,7 @@ impl Calls {
         let is_below_limit = connections
             .slots
             .get(conn.index())
-            .is_some_and(|found| found.open_calls < self.per_connection);
+            .is_some_and(|found| found.open_calls() < self.per_connection);
         let id = match self.free_id(conn).filter(|_| is_below_limit) {
             Some(id) => id,
             None => match self.admit(connections, conn) {
@@ -90,8 +90,8 @@ impl Calls {
         };
         let timeout = table::nanoseconds(timeout);
         let tag = Tag { budget: pack_timeout(timeout), ..tag(id, kind, method) };
-        connections.send(conn, tag, body, WhenFull::Refuse)?;
-        connections.slots[conn.index()].open_calls += 1;
+        connections.send(conn, tag.pack(), body, WhenFull::Refuse)?;
+        connections.slots[conn.index()].meters.open_calls.add(1);
         let id = mark(id);
         if kind == kind::STREAMED_CALL {
             // How long a stream lasts says nothing of its server's speed.
@@ -104,7 +104,7 @@ impl Calls {
     #[cold]
     fn admit(&mut self, connections: &mut Connections, conn: ConnId) -> Result<CallId> {
         let index = connections.usable(conn)?;
-        if connections.slots[index].open_calls >= self.per_connection {
+        if connections.slots[index].open_calls() >= self.per_connection {
             return Err(connections.slots[index].refuse(Wants::CALL));
         }
         self.next_id(conn)
@@ -126,7 +126,7 @@ impl Calls {
         body: B,
         when_full: WhenFull,
     ) -> Result<(), Refused<B>> {
-        match connections.send(to.0.conn, tag(to.0, kind::RESPONSE, 0), body, when_full) {
+        match connections.send(to.0.conn, tag(to.0, kind::RESPONSE, 0).pack(), body, when_full) {
             // With its mark, the id has matched no connection.
             Err(Refused { buf, .. }) if to.is_streamed() => {
                 self.respond_to_streamed(connections, to, buf, when_full)
@@ -161,7 +161,7 @@ impl Calls {
     #[inline(always)]
     pub(crate) fn end(&mut self, connections: &mut Connections, call: CallId) -> Option<u64> {
         let token = self.remove(call)?;
-        connections.slots[call.conn.index()].open_calls -= 1;
+        connections.slots[call.conn.index()].meters.open_calls.subtract(1);
         Some(token)
     }
 
@@ -218,7 +218,7 @@ impl Calls {
         }
         let mut was_sent = false;
         if let Some(index) = connections.find(call.conn()) {
-            connections.slots[index].open_calls -= 1;
+            connections.slots[index].meters.open_calls.subtract(1);
             was_sent =
                 !connections.recall(index, |tag| tag.is_request() && tag.serial == call.serial);
             connections.slots[index].details.has_given_up |= was_sent;
@@ -250,7 +250,7 @@ impl Calls {
     ) {
         let conn = connections.slots[index].id;
         self.drop_relays_from(connections, conn);
-        if connections.slots[index].open_calls > 0 {
+        if connections.slots[index].open_calls() > 0 {
             for serial in self.take_list(conn) {
                 if let Some((call, _)) = self.find(conn, serial) {
                     self.give_up(connections, call, Cause::Closed(Box::new(reason.clone())));

@@ -411,7 +411,12 @@ fn respond<B: Body>(
     response: B,
 ) -> Result<(), Refused<B>> {
     connections.on_behalf_of_calls(to.conn().index(), |connections| {
-        connections.send(to.conn(), tag(to.0, kind::RESPONSE, 0), response, WhenFull::QueueOrRefuse)
+        connections.send(
+            to.conn(),
+            tag(to.0, kind::RESPONSE, 0).pack(),
+            response,
+            WhenFull::QueueOrRefuse,
+        )
     })
 }
 

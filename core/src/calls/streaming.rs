@@ -181,7 +181,7 @@ impl Calls {
         body: B,
         when_full: WhenFull,
     ) -> Result<(), Refused<B>> {
-        connections.send(to.conn(), tag(to.0, kind::RESPONSE, 0), body, when_full)?;
+        connections.send(to.conn(), tag(to.0, kind::RESPONSE, 0).pack(), body, when_full)?;
         self.on_answered(connections, to);
         Ok(())
     }

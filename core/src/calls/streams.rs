@@ -161,10 +161,10 @@ impl Streams {
         let outcome = match connections.slots[index].link {
             None => Err(Refused { error: Error::Full, buf: item }),
             Some(_) => connections.on_behalf_of_calls(index, |connections| {
-                let before = connections.slots[index].bytes_sent();
-                connections.send(conn, end.item_tag(), item, WhenFull::Refuse)?;
+                let before = connections.slots[index].meters.sent.bytes.get();
+                connections.send(conn, end.item_tag().pack(), item, WhenFull::Refuse)?;
                 // An encoder may have written less than it had room for.
-                len = (connections.slots[index].bytes_sent() - before) as usize;
+                len = (connections.slots[index].meters.sent.bytes.get() - before) as usize;
                 Ok(())
             }),
         };

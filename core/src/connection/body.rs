@@ -4,7 +4,7 @@ use sidelane_mempool::Pool;
 
 use crate::memory::{Account, Claim, Holding, Source};
 use crate::wire::frame;
-use crate::wire::tag::Tag;
+use crate::wire::tag::PackedTag;
 use crate::{Payload, Result, SharedBuf};
 
 /// What goes before a message's body. Where its type fixes its length, that is a constant here too.
@@ -24,7 +24,7 @@ impl Header for &[u8] {
     }
 }
 
-impl Header for Tag {
+impl Header for PackedTag {
     #[inline(always)]
     fn flag(self) -> u8 {
         frame::TAGGED
@@ -32,7 +32,7 @@ impl Header for Tag {
 
     #[inline(always)]
     fn bytes(self) -> impl AsRef<[u8]> {
-        self.encode()
+        self.0.to_le_bytes()
     }
 }
 

@@ -103,7 +103,6 @@ impl Connections {
         this.discard_queue(index);
         this.change(index, |state| state.phase = Phase::Lingering);
         let conn = &mut this.slots[index];
-        conn.meter(&mut this.timing);
         let (id, was_open, logged) = (conn.id, conn.link.is_some(), reason.clone());
         this.endpoint.report(move |board| board.close(id, &logged));
         // Whoever waits to respond again learns that there is no need.

@@ -48,7 +48,7 @@ impl Connections {
     /// Whether a tick would find nothing to do until the connection is next heated.
     fn is_dormant(&self, index: usize) -> bool {
         let conn = &self.slots[index];
-        let is_in_use = conn.state().is_hot || conn.marks.is_attentive || conn.open_calls > 0;
+        let is_in_use = conn.state().is_hot || conn.marks.is_attentive || conn.open_calls() > 0;
         !is_in_use && conn.link.as_ref().is_some_and(|link| link.is_dormant())
     }
 
@@ -110,7 +110,7 @@ impl Connections {
         let is_waiting = conn.details.blocker == Blocker::PoolForLarge
             && conn.is_receiving()
             && conn.link.as_ref().is_some_and(|link| link.has_frame());
-        conn.details.stall.pool.look(is_waiting.then_some(conn.received.messages), now);
+        conn.details.stall.pool.look(is_waiting.then_some(conn.meters.received.count.get()), now);
         if is_waiting {
             self.nudge(index);
         }

@@ -116,9 +116,13 @@ impl Connection {
             .is_some_and(|link| link.has_operations() || link.backlog().is_some());
         let has_unsent =
             !self.state().queue.is_empty() || !self.wants.is_empty() || self.owes_layer();
-        let is_busy =
-            is_served || is_link_busy || has_unsent || self.open_calls > 0 || self.has_transfers();
-        let traffic = self.sent.messages + self.received.messages - self.details.publications;
+        let is_busy = is_served
+            || is_link_busy
+            || has_unsent
+            || self.open_calls() > 0
+            || self.has_transfers();
+        let traffic = self.meters.sent.count.get() + self.meters.received.count.get()
+            - self.details.publications;
         self.details.stall.traffic.look((!is_busy).then_some(traffic), now).is_some()
     }
 }

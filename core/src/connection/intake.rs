@@ -43,7 +43,7 @@ pub(super) enum Intake {
 
 impl Connection {
     fn is_a_caller(&self) -> bool {
-        self.open_calls > 0 || self.details.has_given_up
+        self.open_calls() > 0 || self.details.has_given_up
     }
 
     fn has_unread_response(&self) -> bool {
@@ -197,7 +197,7 @@ impl Connections {
     /// How long the connection's next message has waited for the pool, as of the last tick.
     pub(super) fn waited_for_pool(&self, index: usize) -> Duration {
         let conn = &self.slots[index];
-        let since = conn.details.stall.pool.since(conn.received.messages);
+        let since = conn.details.stall.pool.since(conn.meters.received.count.get());
         Duration::from_millis(since.map_or(0, |since| self.polled_at.saturating_sub(since)))
     }
 }

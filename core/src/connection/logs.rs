@@ -9,7 +9,7 @@ const POOL_DIVISOR: usize = 16;
 
 impl Connection {
     pub(crate) fn messages_sent(&self) -> u64 {
-        self.sent.messages
+        self.meters.sent.count.get()
     }
 
     /// Whether it could be sent messages of this length that way.
@@ -48,7 +48,7 @@ impl Connections {
     pub(crate) fn end_logging(&mut self, index: usize, messages: u64, bytes: u64) {
         self.heat(index);
         let conn = &mut self.slots[index];
-        conn.sent.add(messages, bytes);
+        conn.meters.sent.add(messages, bytes as usize);
         if let Some(link) = &mut conn.link {
             link.leave_log();
             link.announce_logged();

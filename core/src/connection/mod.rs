@@ -6,6 +6,7 @@
 
 mod body;
 mod closing;
+mod control_frames;
 mod deadlines;
 mod drain;
 mod event;

@@ -10,14 +10,13 @@ use std::ptr::{self, NonNull};
 use std::time::Duration;
 
 use super::intake::{Blocker, Intake};
-use super::phase::Phase;
-use super::slot::Count;
+use super::tend::tend;
 use super::{Connections, Event, Message};
 use crate::base::unlikely;
 use crate::memory::{Claim, Holding, Tab};
-use crate::transport::{Borrowed, Frames, Link, Links, WatchedWord, dispatch};
+use crate::transport::{Borrowed, Frames, Link, Links, dispatch};
 use crate::wire::Violation;
-use crate::wire::frame::{self, Grant, Incoming, Loan, MESSAGE, TAGGED};
+use crate::wire::frame::{self, Incoming, Loan, MESSAGE, TAGGED};
 use crate::wire::tag::Tag;
 use crate::{CloseReason, ConnId};
 
@@ -72,31 +71,31 @@ pub(crate) trait Host: Sized {
         self.connections().check_identity(id);
     }
 
-    /// Hands the queued events to the handler, and counts them.
+    /// Hands the queued events to the handler, and counts them in `work`.
     #[inline(always)]
-    fn emit_queued(&mut self, handler: &mut impl Handler<Self>) -> usize {
-        if self.connections().events.is_empty() { 0 } else { emit_all(self, handler) }
+    fn emit_queued(&mut self, handler: &mut impl Handler<Self>, work: &mut usize) {
+        if !self.connections().events.is_empty() {
+            unlikely();
+            *work += emit_all(self, handler);
+        }
     }
 
-    /// Serves each hot connection once, and counts the frames and events.
+    /// Serves each hot connection once, and counts the frames and events in `work`. `id` is the
+    /// endpoint's, which no handler may change.
     #[inline(always)]
-    fn serve_hot(&mut self, handler: &mut impl Handler<Self>) -> usize {
-        let (mut work, mut at) = (0, 0);
+    fn serve_hot(&mut self, id: u64, handler: &mut impl Handler<Self>, work: &mut usize) {
+        let mut at = 0;
         while let Some(&index) = self.connections().schedule.hot.get(at) {
-            let Connections { slots, timing, .. } = self.connections();
-            let conn = &mut slots[index];
-            match &mut conn.link {
-                Some(link) => {
-                    dispatch!(link, _link: L => work += serve::<L, _>(self, index, handler))
-                }
+            let slot = &mut self.connections().slots[index].link;
+            match dispatch!(slot, _link: L => serve::<L, _>(self, id, index, handler)) {
+                Some(count) => *work += count,
                 None => {
-                    (conn.marks.is_attentive, conn.marks.is_due) = (false, false);
-                    conn.meter(timing);
+                    let marks = &mut self.connections().slots[index].marks;
+                    (marks.is_attentive, marks.is_due) = (false, false);
                 }
             }
             at += 1;
         }
-        work
     }
 }
 
@@ -118,6 +117,9 @@ struct Batch {
 }
 
 impl Batch {
+    const EMPTY: Self = Self { count: 0, flow: Flow::Streaming };
+    const ONE_MESSAGE: Self = Self { count: 1, ..Self::EMPTY };
+
     #[inline(always)]
     fn stopped(self) -> Self {
         Self { flow: Flow::Stopped, ..self }
@@ -144,71 +146,100 @@ enum Flow {
 
 /// Delivers one batch of a connection's frames, and does its chores.
 #[inline(always)]
-fn serve<L: Link, H: Host>(host: &mut H, index: usize, handler: &mut impl Handler<H>) -> usize {
+fn serve<L: Link, H: Host>(
+    host: &mut H,
+    id: u64,
+    index: usize,
+    handler: &mut impl Handler<H>,
+) -> usize {
     let connections = host.connections();
     let conn = &mut connections.slots[index];
     let is_receiving = conn.is_receiving();
-    let Some(link) = conn.link.as_mut().and_then(L::of) else { return 0 };
+    let Some(link) = L::of(&mut conn.link) else { return 0 };
     link.begin_turn();
-    let mut batch = Batch { count: 0, flow: Flow::Streaming };
     // SAFETY: the frames are last used in this statement.
-    batch = match if is_receiving { unsafe { detached_frames(link) } } else { Ok(None) } {
-        // The first message goes by itself, so that a lone one pays nothing for the loop.
+    let batch = match if is_receiving { unsafe { detached_frames(link) } } else { Ok(None) } {
         Ok(Some(mut frames))
             if matches!(frames.current().kind, MESSAGE | TAGGED_MESSAGE) && !conn.is_gated =>
         {
+            // The first message goes by itself, so that a lone one pays nothing for the loop.
             let Incoming { kind, header, body } = frames.current();
             frames.step_past();
             link.consume(&frames);
-            conn.received.add(1, body.len() as u64);
-            let (id, message) = (connections.id, Message::small(conn.id, header, body));
+            conn.meters.received.add(1, body.len());
+            let message = Message::small(conn.id, header, body);
             hand_over(host, index, kind == TAGGED_MESSAGE, message, handler);
             host.connections().check_identity(id);
-            Batch { count: 1, ..batch }
+            match try_to_end::<L, H>(host, index, Batch::ONE_MESSAGE, handler) {
+                Some(work) => return work,
+                None => Batch::ONE_MESSAGE,
+            }
         }
-        Ok(Some(frames)) => batch.after(deliver_other::<L, H>(host, index, frames, handler)),
+        Ok(Some(frames)) => Batch::EMPTY.after(deliver_other::<L, H>(host, index, frames, handler)),
         Ok(None)
             if conn.marks.is_attentive
                 && (conn.marks.has_chores() || link.has_unreported_work()) =>
         {
-            batch.stopped()
+            return tend::<L, H>(host, index, 0, handler);
         }
         Ok(None) => {
             link.found_nothing();
             let served = link.take_served();
-            conn.meter(&mut connections.timing);
+            conn.look_for_progress(&mut connections.timing);
             return served;
         }
-        Err(violation) => connections.cut_batch(index, batch, violation),
+        Err(violation) => connections.cut_batch(index, Batch::EMPTY, violation),
     };
+    finish_batch::<L, H>(host, index, batch, handler)
+}
+
+#[inline(never)]
+fn finish_batch<L: Link, H: Host>(
+    host: &mut H,
+    index: usize,
+    mut batch: Batch,
+    handler: &mut impl Handler<H>,
+) -> usize {
     loop {
-        let connections = host.connections();
-        let conn = &mut connections.slots[index];
-        let Some(link) = conn.link.as_mut().and_then(L::of) else { return batch.count };
-        if link.has_frame() {
-            unlikely();
-            if batch.flow != Flow::Stopped {
-                batch = deliver_more::<L, H>(host, index, batch, handler);
-                continue;
-            }
+        match try_to_end::<L, H>(host, index, batch, handler) {
+            Some(work) => return work,
+            None => batch = deliver_more::<L, H>(host, index, batch, handler),
         }
-        if batch.count > 0 {
-            link.end_batch();
-            conn.marks.is_active = true;
-        }
-        if conn.marks.is_attentive {
-            return batch.count + super::tend::tend::<L, H>(host, index, handler);
-        }
-        link.flush();
-        if batch.flow == Flow::Streaming
-            && connections.may_rest
-            && let Some(cycles) = link.ran_dry()
-        {
-            connections.schedule.resting = Some((index, cycles));
-        }
-        conn.meter(&mut connections.timing);
-        return batch.count;
     }
+}
+
+/// Ends the connection's turn and counts its frames and events, unless another frame may be for this turn.
+#[inline(always)]
+fn try_to_end<L: Link, H: Host>(
+    host: &mut H,
+    index: usize,
+    batch: Batch,
+    handler: &mut impl Handler<H>,
+) -> Option<usize> {
+    let connections = host.connections();
+    let conn = &mut connections.slots[index];
+    let Some(link) = L::of(&mut conn.link) else { return Some(batch.count) };
+    if batch.flow != Flow::Stopped && link.has_more_for_turn() {
+        unlikely();
+        return None;
+    }
+    if batch.count > 0 {
+        link.end_batch();
+        conn.marks.is_active = true;
+    }
+    if conn.marks.is_attentive {
+        unlikely();
+        return Some(tend::<L, H>(host, index, batch.count, handler));
+    }
+    link.flush();
+    if batch.flow == Flow::Streaming
+        && connections.may_rest
+        && let Some(cycles) = link.ran_dry()
+    {
+        connections.schedule.resting = Some((index, cycles));
+    }
+    conn.end_turn(batch.count, &mut connections.timing);
+    Some(batch.count)
 }
 
 /// The link's frames, which do not keep it borrowed.
@@ -235,7 +266,7 @@ fn deliver_more<L: Link, H: Host>(
     let connections = host.connections();
     let conn = &mut connections.slots[index];
     let may_go_on = conn.is_receiving() && batch.count < BATCH;
-    let (true, Some(link)) = (may_go_on, conn.link.as_mut().and_then(L::of)) else {
+    let (true, Some(link)) = (may_go_on, L::of(&mut conn.link)) else {
         return batch.stopped();
     };
     // SAFETY: the frames are last used in this function.
@@ -276,7 +307,8 @@ struct Run<'a, 'f, L: Link + 'f, H: Host> {
     id: u64,
     index: usize,
     frames: L::Frames<'f>,
-    delivered: Count,
+    messages: usize,
+    bytes: usize,
 }
 
 impl<L: Link, H: Host> Drop for Run<'_, '_, L, H> {
@@ -285,10 +317,10 @@ impl<L: Link, H: Host> Drop for Run<'_, '_, L, H> {
         let connections = self.host.connections();
         if connections.id == self.id
             && let Some(conn) = connections.slots.get_mut(self.index)
-            && let Some(link) = conn.link.as_mut().and_then(L::of)
+            && let Some(link) = L::of(&mut conn.link)
         {
             link.consume(&self.frames);
-            conn.received.add(self.delivered.messages, self.delivered.bytes);
+            conn.meters.received.add(self.messages as u64, self.bytes);
             connections.run_limit = 0;
         }
     }
@@ -306,27 +338,25 @@ fn deliver_run<'f, L: Link + 'f, H: Host, const ARE_TAGGED: bool>(
     let connections = host.connections();
     let (id, conn) = (connections.id, connections.slots[index].id);
     connections.run_limit = most;
-    let mut run = Run::<L, H> { host, id, index, frames, delivered: Count::default() };
+    let mut run = Run::<L, H> { host, id, index, frames, messages: 0, bytes: 0 };
     loop {
         let Incoming { header, body, .. } = run.frames.current();
         run.frames.step_past();
-        run.delivered.add(1, body.len() as u64);
+        (run.messages, run.bytes) = (run.messages + 1, run.bytes + body.len());
         hand_over(run.host, index, ARE_TAGGED, Message::small(conn, header, body), handler);
         // If the handler has put another endpoint in this one's place, that one's limit ends the run.
-        if run.delivered.messages as usize >= run.host.connections().run_limit
-            || !run.frames.has_another()
-        {
+        if run.messages >= run.host.connections().run_limit || !run.frames.has_another() {
             break;
         }
     }
-    let count = run.delivered.messages as usize;
+    let count = run.messages;
     drop(run);
     host.connections().check_identity(id);
     count
 }
 
 /// What became of a frame that is not a small message ready for delivery.
-enum Other {
+pub(super) enum Other {
     Delivered,
     /// It is a small message, and the connection is no longer gated.
     HasRoomNow,
@@ -383,7 +413,7 @@ fn deliver_gated<'f, L: Link + 'f, H: Host>(
     };
     connections.get::<L>(index).into_iter().for_each(|link| link.consume(past_it));
     let conn = &mut connections.slots[index];
-    conn.received.add(1, incoming.body.len() as u64);
+    conn.meters.received.add(1, incoming.body.len());
     let message = Message::small(conn.id, incoming.header, incoming.body);
     match shed {
         Some(request) => _ = host.forgoes(index, request, Duration::MAX),
@@ -409,7 +439,7 @@ fn deliver_large<'f, L: Link + 'f, H: Host>(
         (Loan::decode(incoming.body, conn.terms.max_receive)?, conn.is_lost());
     let tab =
         &mut Tab { account: &mut connections.account, holdings: &conn.holdings, is_peer_lost };
-    let link = conn.link.as_mut().and_then(L::of).expect("the frame came by it");
+    let link = L::of(&mut conn.link).expect("the frame came by it");
     let mut fetched = None;
     let body = match link.borrow(loan, tab)? {
         Borrowed::InPlace(bytes) => NonNull::from(bytes),
@@ -422,7 +452,7 @@ fn deliver_large<'f, L: Link + 'f, H: Host>(
         }
     };
     link.consume(past_it);
-    conn.received.add(1, body.len() as u64);
+    conn.meters.received.add(1, body.len());
     // SAFETY: the loan is given back, or the buffer dropped, only once the handler has ended or
     // has given the message up to `keep`.
     let message = unsafe { Message::large(conn.id, incoming.header, body, &mut fetched) };
@@ -454,7 +484,7 @@ fn end_overdue_wait<'f, L: Link + 'f, H: Host>(
     if is_forgone && let Some(link) = connections.get::<L>(index) {
         link.forgo(loan)?;
         link.consume(past_it);
-        connections.slots[index].received.add(1, 0);
+        connections.slots[index].meters.received.add(1, 0);
         return Ok(Other::Delivered);
     }
     if waited >= connections.endpoint.local.settings.operation_timeout {
@@ -480,64 +510,6 @@ impl Connections {
     pub(crate) fn set_paused(&mut self, index: usize, is_paused: bool) {
         self.change(index, |state| state.is_paused = is_paused);
         self.nudge(index);
-    }
-
-    /// The frame needs something that has yet to arrive. If it never will, this is the end.
-    fn wait_for_rest(&mut self, index: usize) -> Other {
-        self.slots[index].details.blocker = Blocker::Elsewhere;
-        if let Phase::Lost(reason, _) = &self.slots[index].state().phase {
-            self.cut(index, reason.clone());
-        }
-        Other::Blocked
-    }
-
-    /// Acts on a frame that is no message.
-    #[cold]
-    fn take_control<'f, 'e, L: Link + 'f>(
-        &mut self,
-        index: usize,
-        Incoming { kind, header, body }: Incoming<'e>,
-        past_it: &L::Frames<'f>,
-    ) -> Result<(Other, Option<Event<'e>>), Violation> {
-        let found = &mut self.slots[index];
-        let (conn, word) = (found.id, || frame::snapshot(body).map(u32::from_le_bytes));
-        let event = match kind {
-            frame::NOTIFY => Some(Event::Notified { conn, notice: word()? }),
-            frame::GRANT => {
-                let grant = Grant::decode(body)?;
-                if !found.link.as_mut().expect("the frame came by it").take_grant(&grant)? {
-                    return Ok((self.wait_for_rest(index), None));
-                }
-                Some(Event::Window {
-                    window: found.details.grants.note_remote(conn, grant.key),
-                    header,
-                })
-            }
-            frame::REVOKE => {
-                found.details.grants.forget_remote(word()?);
-                None
-            }
-            frame::DRAIN => {
-                found.details.peer_is_draining = true;
-                Some(Event::Draining { conn })
-            }
-            frame::CLOSE => {
-                self.begin_close(index, CloseReason::PeerClosed);
-                self.change(index, |state| state.phase.on_close_received());
-                None
-            }
-            frame::MOVE | frame::JOIN | frame::LEAVE => {
-                // It may hold the ring that is left, which the control thread is to unmap.
-                self.schedule.words[index] = WatchedWord::default();
-                let link = found.link.as_mut().and_then(L::of).expect("the frame came by it");
-                link.consume(past_it);
-                link.take_move(Incoming { kind, header, body })?;
-                return Ok((Other::Delivered, None));
-            }
-            _ => return Err(frame::UNKNOWN_KIND),
-        };
-        self.get::<L>(index).into_iter().for_each(|link| link.consume(past_it));
-        Ok((Other::Delivered, event))
     }
 
     /// Does what a handler's panic cut short, so that an endpoint that outlives it works on.

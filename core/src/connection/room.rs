@@ -303,7 +303,7 @@ impl Connections {
                     .wanted_loan
                     .is_some_and(|claim| conn.has_room_for(account, Need::Loan(claim))),
                 Wants::OPERATION => conn.link.as_ref().is_some_and(|link| link.can_start()),
-                Wants::CALL => conn.open_calls < self.endpoint.local.settings.calls,
+                Wants::CALL => conn.open_calls() < self.endpoint.local.settings.calls,
                 Wants::TRANSFER => conn.details.transfers_left > 0,
                 _ => false,
             })

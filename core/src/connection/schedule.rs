@@ -71,6 +71,16 @@ impl Marks {
         self.is_attentive = true;
     }
 
+    /// Has the end of an operation that its link has just started reported.
+    #[inline(always)]
+    pub(super) fn attend_operation(&mut self, link: &impl Link) {
+        if !link.shows_what_it_awaits() {
+            (self.is_attentive, self.is_due) = (true, true);
+        } else if link.has_unreported_work() {
+            self.attend_link(true);
+        }
+    }
+
     /// Whether an attentive connection is to be tended whatever its link says.
     #[inline(always)]
     pub(super) fn has_chores(&self) -> bool {
@@ -202,7 +212,7 @@ impl Connections {
         for index in &self.schedule.hot {
             let conn = &mut self.slots[*index];
             conn.link.iter_mut().for_each(|link| link.flush());
-            conn.meter(&mut self.timing);
+            conn.look_for_progress(&mut self.timing);
         }
     }
 
@@ -367,7 +377,7 @@ impl Connections {
 impl Links for Connections {
     #[inline(always)]
     fn get<L: Link>(&mut self, index: usize) -> Option<&mut L> {
-        L::of(self.slots.get_mut(index)?.link.as_mut()?)
+        L::of(&mut self.slots.get_mut(index)?.link)
     }
 
     #[inline]
@@ -375,12 +385,12 @@ impl Links for Connections {
         let conn = self.slots.get_mut(index)?;
         let is_peer_lost = conn.is_lost();
         let tab = Tab { account: &mut self.account, holdings: &conn.holdings, is_peer_lost };
-        Some((L::of(conn.link.as_mut()?)?, tab))
+        Some((L::of(&mut conn.link)?, tab))
     }
 
     fn each_unarmed<L: Link>(&mut self, mut visit: impl FnMut(&mut L)) {
         for index in &self.schedule.unarmed {
-            self.slots[*index].link.as_mut().and_then(L::of).map(&mut visit);
+            L::of(&mut self.slots[*index].link).map(&mut visit);
         }
     }
 
@@ -397,17 +407,14 @@ impl Links for Connections {
     }
 
     #[inline(always)]
-    fn woken<L: Link>(&mut self, index: usize) -> Option<&mut L> {
-        #[cold]
-        #[inline(never)]
-        fn wake_first<L: Link>(connections: &mut Connections, index: usize) -> Option<&mut L> {
-            connections.get::<L>(index)?;
-            connections.wake(index);
-            connections.get(index)
-        }
-        let conn = self.slots.get(index)?;
-        let is_served_anyway = conn.state().is_hot && !conn.marks.is_attentive;
-        if is_served_anyway { self.get(index) } else { wake_first(self, index) }
+    fn get_awake<L: Link>(&mut self, index: usize) -> Option<&mut L> {
+        let conn = self.slots.get_mut(index)?;
+        if conn.is_sendable() && !conn.marks.is_attentive { L::of(&mut conn.link) } else { None }
+    }
+
+    #[inline]
+    fn note_results(&mut self, index: usize) {
+        self.slots[index].marks.attend_link(true);
     }
 
     #[inline]

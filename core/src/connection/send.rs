@@ -8,7 +8,7 @@ use super::room::response_claim;
 use super::{Connection, Connections, Need, Obstacle, Wants};
 use crate::base::unlikely;
 use crate::memory::{Account, Claim, Holding, Shortage, Tab, Urgency};
-use crate::transport::{Link, dispatch, dispatch_if_open};
+use crate::transport::{Link, dispatch};
 use crate::wire::frame::{self, Frame, MAX_HEADER};
 use crate::wire::tag::Tag;
 use crate::{Buf, ConnId, Error, Refused, Result, SharedBuf};
@@ -153,7 +153,7 @@ impl Connections {
         urgency: Urgency,
     ) -> Result<(), Option<Need>> {
         self.heat(index);
-        self.slots[index].transmit(tag, body, &mut self.account, urgency).map_err(
+        self.slots[index].transmit(tag.pack(), body, &mut self.account, urgency).map_err(
             |(obstacle, body)| {
                 let is_loan = body.max_len() > self.slots[index].terms.small_message;
                 let loan = is_loan.then(|| body.claim(Holding::Lent, &self.account).with(urgency));
@@ -196,20 +196,20 @@ impl Connections {
     /// from the pool, and its body fits any frame.
     pub(crate) fn post(&mut self, index: usize, tag: Tag, body: &[u8]) {
         if self.must_queue(index, tag, body) {
-            self.push(index, Queued::new(tag, Content::Notice(body.into()), false));
+            self.push(index, Queued::new(tag.pack(), Content::Notice(body.into()), false));
         }
     }
 
     /// The same for an answer, whose body is left out if the connection or the account refuses it.
     pub(crate) fn answer_with_what_fits(&mut self, index: usize, tag: Tag, body: &[u8]) {
         let (conn, nothing) = (&mut self.slots[index], &[][..]);
-        let is_taken = match conn.transmit(tag, body, &mut self.account, Urgency::Normal) {
+        let is_taken = match conn.transmit(tag.pack(), body, &mut self.account, Urgency::Normal) {
             Ok(()) => true,
             Err((Obstacle::Fatal(_), _)) => false,
-            Err(_) => self.enqueue(index, tag, body, true).is_ok(),
+            Err(_) => self.enqueue(index, tag.pack(), body, true).is_ok(),
         };
         if !is_taken && self.must_queue(index, tag, nothing) {
-            self.push(index, Queued::new(tag, Content::Notice(nothing.into()), true));
+            self.push(index, Queued::new(tag.pack(), Content::Notice(nothing.into()), true));
         }
     }
 
@@ -217,9 +217,9 @@ impl Connections {
     pub(crate) fn post_ahead(&mut self, index: usize, tag: Tag) {
         let conn = &mut self.slots[index];
         if conn.state().phase.can_send()
-            && conn.put_small(tag, &[][..], &mut self.account.pool).is_err()
+            && conn.put_small(tag.pack(), &[][..], &mut self.account.pool).is_err()
         {
-            self.push(index, Queued::new(tag, Content::Notice([].into()), false));
+            self.push(index, Queued::new(tag.pack(), Content::Notice([].into()), false));
             self.change(index, |state| state.queue.move_last_to_front());
         }
         self.heat(index);
@@ -275,10 +275,10 @@ impl Connection {
     ) -> Result<(), B> {
         let (kind, header) = (frame::MESSAGE | header.flag(), header.bytes());
         let longest = Frame::new(kind, header.as_ref().len(), body.max_len());
-        dispatch_if_open!(&mut self.link, link => if let Some(content) = link.claim(longest) {
+        dispatch!(&mut self.link, link: L => if let Some(content) = link.claim(longest) {
             let body_len = body.write(longest.fill_header(content, header.as_ref()), pool);
             link.commit(Frame { body_len, ..longest });
-            self.sent.add(1, body_len as u64);
+            self.meters.sent.add(1, body_len);
             return Ok(());
         });
         Err(body)
@@ -331,7 +331,7 @@ impl Connection {
 
     #[inline(always)]
     fn judge_loan(&mut self, account: &Account, claim: Claim) -> Result<(), Obstacle> {
-        if !dispatch!(self.link.as_mut().ok_or(Obstacle::Link)?, link: L => link.can_lend()) {
+        if dispatch!(&mut self.link, link: L => link.can_lend()) != Some(true) {
             return Err(Obstacle::Link);
         }
         self.check_loan(account, claim).map_err(|shortage| Obstacle::Account(claim, shortage))?;
@@ -347,24 +347,28 @@ impl Connection {
         buf: SharedBuf,
         account: &mut Account,
     ) {
-        let (len, link) = (buf.len(), self.link.as_mut().expect("it has room"));
+        let len = buf.len();
         match account.pool.offset_of(&buf) {
             Some(offset) if len > self.terms.small_message => {
                 let (kind, header, extent) =
                     (frame::LOAN | header.flag(), header.bytes(), buf.extent());
-                dispatch!(link, link: L => {
+                dispatch!(&mut self.link, link: L => {
                     link.lend(kind, header.as_ref(), buf, offset);
                     let shows = link.shows_what_it_awaits();
                     self.marks.attend_link(shows);
                     if shows {
                         link.show_levels(&self.meters);
                     }
-                });
+                })
+                .expect("it has room");
                 account.charge(&self.holdings, Holding::Lent, extent);
             }
-            _ => assert!(link.put(frame::MESSAGE | header.flag(), header.bytes().as_ref(), &buf)),
+            _ => {
+                let link = self.link.as_mut().expect("it has room");
+                assert!(link.put(frame::MESSAGE | header.flag(), header.bytes().as_ref(), &buf));
+            }
         }
-        self.sent.add(1, len as u64);
+        self.meters.sent.add(1, len);
     }
 
     /// Any length passes before the connection is open.

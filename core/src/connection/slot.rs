@@ -18,23 +18,6 @@ use crate::stats::ConnMeters;
 use crate::transport::{AnyLink, Terms};
 use crate::{ConnId, Hello, Peer};
 
-/// Messages and their bytes so far. The data path counts here, and the meters are told every turn.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(super) struct Count {
-    pub(super) messages: u64,
-    /// Side by side, the two are added as a vector, which takes six instructions in place of two.
-    _apart: u64,
-    pub(super) bytes: u64,
-}
-
-impl Count {
-    #[inline(always)]
-    pub(super) fn add(&mut self, messages: u64, bytes: u64) {
-        (self.messages, self.bytes) = (self.messages + messages, self.bytes + bytes);
-    }
-}
-
 /// The peer's latest call, as in its tag. Serial numbers count from 1.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct LastCall {
@@ -57,11 +40,8 @@ pub(crate) struct Connection {
     pub(super) is_gated: bool,
     pub(crate) last_call: LastCall,
     pub(crate) holdings: Arc<Holdings>,
-    pub(crate) open_calls: usize,
-    pub(super) sent: Count,
-    pub(super) received: Count,
-    /// Messages sent plus messages received, when the meters were last updated.
-    metered: u64,
+    /// The messages that it had sent when its progress was last noted.
+    noted_sends: u64,
     pub(crate) meters: Arc<ConnMeters>,
     pub(crate) details: Box<Details>,
 }
@@ -161,10 +141,7 @@ impl Connection {
             is_gated: false,
             last_call: LastCall::default(),
             holdings,
-            open_calls: 0,
-            sent: Count::default(),
-            received: Count::default(),
-            metered: 0,
+            noted_sends: 0,
             meters: Arc::default(),
             details: Box::new(details),
         }
@@ -185,6 +162,11 @@ impl Connection {
     #[inline(always)]
     pub(super) fn is_sendable_as(&self, id: ConnId) -> bool {
         self.sendable_as == id
+    }
+
+    #[inline(always)]
+    pub(super) fn is_sendable(&self) -> bool {
+        self.sendable_as != ConnId::NONE
     }
 
     #[inline(always)]
@@ -217,21 +199,33 @@ impl Connection {
         matches!(self.state.phase, Phase::Lost(..))
     }
 
-    pub(crate) fn bytes_sent(&self) -> u64 {
-        self.sent.bytes
+    #[inline(always)]
+    pub(crate) fn open_calls(&self) -> usize {
+        self.meters.open_calls.get() as usize
     }
 
-    /// Brings the counts of messages up to date.
+    /// It has sent or received something in the turn that began at this time.
     #[inline(always)]
-    pub(super) fn meter(&mut self, timing: &mut Timing) {
-        let messages = self.sent.messages + self.received.messages;
-        if messages != self.metered {
-            self.metered = messages;
-            let meters = &*self.meters;
-            meters.sent.set(self.sent.messages, self.sent.bytes);
-            meters.received.set(self.received.messages, self.received.bytes);
-            meters.open_calls.set(self.open_calls as u64);
-            meters.progress_at.set(timing.note_work());
+    fn note_progress(&mut self, at: u64) {
+        let meters = &*self.meters;
+        self.noted_sends = meters.sent.count.get();
+        meters.progress_at.set(at);
+    }
+
+    /// Notes that, if it is so, after a turn that has delivered so many frames.
+    #[inline(always)]
+    pub(super) fn end_turn(&mut self, delivered: usize, timing: &mut Timing) {
+        match delivered {
+            0 => self.look_for_progress(timing),
+            _ => self.note_progress(timing.turn_began()),
+        }
+    }
+
+    /// A send leaves that to the next turn, since it has no time to spare.
+    #[inline(always)]
+    pub(super) fn look_for_progress(&mut self, timing: &mut Timing) {
+        if self.meters.sent.count.get() != self.noted_sends {
+            self.note_progress(timing.note_work());
         }
     }
 }

@@ -1,49 +1,80 @@
 //! A connection's chores: all that it needs besides delivery.
 
+use std::collections::VecDeque;
+
+use sidelane_mempool::Pool;
+
 use super::phase::Phase;
 use super::{Connection, Connections, Event, Handler, Host};
-use crate::CloseReason;
 use crate::memory::{Account, Tab};
-use crate::transport::{Link, dispatch};
+use crate::transport::{Link, Operation, dispatch};
+use crate::{CloseReason, ConnId, Outcome, Result};
 
-/// Only a poll calls it. Returns how many events came of it.
+type Events = VecDeque<Event<'static>>;
+
+/// Only a poll calls it, once it has delivered so many frames. Gives those, and the events that came of it.
 #[inline(never)]
 pub(super) fn tend<L: Link, H: Host>(
     host: &mut H,
     index: usize,
+    delivered: usize,
     handler: &mut impl Handler<H>,
 ) -> usize {
-    let Connections { slots, account, .. } = host.connections();
-    if !slots[index].tend_loans::<L>(account) {
-        do_chores::<L, H>(host, index);
+    let (Connections { slots, account, events, .. }, mut work) = (host.connections(), delivered);
+    let conn = &mut slots[index];
+    match conn.take_results::<L>(account, events) {
+        Results::Taken(Some((token, result))) => {
+            let conn = conn.id;
+            host.emit(handler, Event::Done { conn, token, result });
+            work += 1;
+        }
+        Results::Taken(None) => {}
+        Results::NeedChores => do_chores::<L, H>(host, index),
     }
-    let count = host.emit_queued(handler);
+    host.emit_queued(handler, &mut work);
     let Connections { slots, timing, .. } = host.connections();
     let conn = &mut slots[index];
-    conn.marks.is_active |= count > 0;
-    conn.link.as_mut().and_then(L::of).into_iter().for_each(L::flush);
-    conn.meter(timing);
-    count
+    conn.marks.is_active |= work > 0;
+    L::of(&mut conn.link).into_iter().for_each(L::flush);
+    conn.end_turn(delivered, timing);
+    work
+}
+
+enum Results {
+    /// With the token and result of the first operation that has ended, which goes round the queue of events.
+    Taken(Option<(u64, Result<Outcome>)>),
+    NeedChores,
 }
 
 impl Connection {
-    /// Takes back the loans of a connection that waits for nothing else. Says whether that was all it needed.
+    /// Takes back the loans and ends the operations of a connection that waits for nothing else.
     #[inline(always)]
-    pub(super) fn tend_loans<L: Link>(&mut self, account: &mut Account) -> bool {
-        let Some(link) = self.link.as_mut().and_then(L::of).filter(|_| !self.marks.has_chores())
-        else {
-            return false;
-        };
-        if link.has_unreported_work() {
-            link.reclaim(&mut Tab { account, holdings: &self.holdings, is_peer_lost: false });
-            if !link.shows_what_it_awaits() {
-                return false;
-            }
-            link.show_levels(&self.meters);
-            self.marks.is_attentive = link.is_waiting();
-            self.marks.awaits_only_link = self.marks.is_attentive;
+    fn take_results<L: Link>(&mut self, account: &mut Account, events: &mut Events) -> Results {
+        if self.marks.has_chores() {
+            return Results::NeedChores;
         }
-        true
+        let Some(link) = L::of(&mut self.link).filter(|link| link.has_unreported_work()) else {
+            return Results::Taken(None);
+        };
+        link.reclaim(&mut Tab { account, holdings: &self.holdings, is_peer_lost: false });
+        if !link.shows_what_it_awaits() {
+            return Results::NeedChores;
+        }
+        let first = link.take_done(&mut account.pool);
+        if link.has_operations() {
+            report_operations(self.id, link, &mut account.pool, events);
+        }
+        link.show_levels(&self.meters);
+        self.marks.is_attentive = link.is_waiting();
+        self.marks.awaits_only_link = self.marks.is_attentive;
+        Results::Taken(first)
+    }
+}
+
+#[inline(never)]
+fn report_operations(conn: ConnId, link: &mut impl Link, pool: &mut Pool, events: &mut Events) {
+    while let Some((token, result)) = link.take_done(pool) {
+        events.push_back(Event::Done { conn, token, result });
     }
 }
 
@@ -55,7 +86,7 @@ fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
     conn.marks.attend();
     conn.marks.is_due = false;
     let is_peer_lost = conn.is_lost();
-    let Some(link) = conn.link.as_mut().and_then(L::of) else { return };
+    let Some(link) = L::of(&mut conn.link) else { return };
     let outcome = link.tend(&mut Tab {
         account: &mut connections.account,
         holdings: &conn.holdings,
@@ -91,7 +122,7 @@ fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
     let is_held_up = !conn.wants.is_empty() || conn.has_backlog() || conn.owes_layer();
     let is_pressing = is_held_up || conn.marks.is_due || !conn.is_usable();
     conn.marks.is_attentive = is_pressing;
-    let Some(link) = conn.link.as_mut().and_then(L::of) else { return };
+    let Some(link) = L::of(&mut conn.link) else { return };
     link.show_levels(&conn.meters);
     if !is_pressing && link.is_waiting() {
         (conn.marks.is_attentive, conn.marks.awaits_only_link) =
@@ -110,7 +141,6 @@ impl Connection {
 
     #[inline(always)]
     pub(super) fn show_levels(&self) {
-        self.meters.open_calls.set(self.open_calls as u64);
         self.meters.queued.set(self.state().queue.len() as u64);
     }
 
@@ -130,19 +160,10 @@ impl Connections {
 
     /// Moves scattered transfers on, and reports those and the operations that have ended.
     pub(super) fn report_one_sided_work(&mut self, index: usize) {
-        let Connection { id, link: Some(link), details, meters, marks, .. } =
-            &mut self.slots[index]
-        else {
-            return;
-        };
-        let conn = *id;
-        let has_transfers = dispatch!(link, link: L => {
-            while let Some((token, result)) = link.take_done(&mut self.account.pool) {
-                self.events.push_back(Event::Done { conn, token, result });
-            }
-            link.transfer(0).is_some()
-        });
-        if has_transfers {
+        let Connection { id, link, details, meters, marks, .. } = &mut self.slots[index];
+        let (conn, pool) = (*id, &mut self.account.pool);
+        dispatch!(&mut *link, link: L => report_operations(conn, link, pool, &mut self.events));
+        if let Some(link) = link.as_mut().filter(|link| link.transfer(0).is_some()) {
             while let Some((token, result)) = link.advance_transfers() {
                 details.transfers_left += 1;
                 self.events.push_back(Event::Transferred { conn, token, result });
@@ -152,13 +173,24 @@ impl Connections {
         }
     }
 
-    /// Counts one-sided work that the application begins, and has its connection tended.
-    #[inline]
-    pub(crate) fn note_operation(&mut self, index: usize, len: usize) {
+    /// Counts one-sided work that the application begins.
+    #[inline(always)]
+    pub(crate) fn count_operation(&mut self, index: usize, len: usize) {
         let Connection { marks, meters, .. } = &mut self.slots[index];
-        (marks.is_attentive, marks.is_due, marks.is_active) = (true, true, true);
+        marks.is_active = true;
         meters.operations.add(1, len);
         meters.progress_at.set(self.timing.note_work());
+    }
+
+    /// Begins an operation that was admitted.
+    #[inline(always)]
+    pub(crate) fn start_operation(&mut self, index: usize, operation: Operation) {
+        let Connection { link, marks, .. } = &mut self.slots[index];
+        dispatch!(link, link: L => {
+            link.start(operation);
+            marks.attend_operation(link);
+        })
+        .expect("the operation was admitted");
     }
 
     /// Whether serving it would achieve anything. Some transports give no other sign of that.

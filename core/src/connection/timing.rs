@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use sidelane_polling::cycles;
 
+use crate::base::unlikely;
 use crate::stats::WorkerMeters;
 
 /// Empty turns between two readings.
@@ -18,64 +19,87 @@ const SLOW: u64 = 1 << 18;
 const ASLEEP: u64 = u64::MAX;
 
 pub(crate) struct Timing {
-    /// Turns since the last reading, and how many call for the next.
-    turns: u64,
-    stride: u64,
-    has_worked: bool,
+    /// Those that have ended since the last reading.
+    empty_turns: u64,
+    next_reading: NextReading,
     read_at: u64,
     empty_turn: u64,
     meters: Arc<WorkerMeters>,
 }
 
+/// The turn after which the counter is next read, if polls find nothing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum NextReading {
+    EndOfStride,
+    ThisTurn,
+    /// The same, and the turn has done work outside its poll.
+    ThisBusyTurn,
+}
+
 impl Timing {
     pub(super) fn new(meters: Arc<WorkerMeters>) -> Self {
-        Self { turns: 0, stride: 0, has_worked: false, read_at: ASLEEP, empty_turn: 0, meters }
+        let next_reading = NextReading::ThisTurn;
+        Self { empty_turns: 0, next_reading, read_at: ASLEEP, empty_turn: 0, meters }
     }
 
-    /// Counts the current turn as a busy one, and gives about the time at which it began.
+    /// About the time at which the current turn began.
+    #[inline(always)]
+    pub(super) fn turn_began(&self) -> u64 {
+        if self.read_at == ASLEEP {
+            unlikely();
+            return cycles();
+        }
+        self.read_at
+    }
+
+    /// Counts the current turn as a busy one, and gives [its time](Self::turn_began).
     #[inline(always)]
     pub(crate) fn note_work(&mut self) -> u64 {
-        (self.stride, self.has_worked) = (0, true);
-        if self.read_at == ASLEEP { cycles() } else { self.read_at }
+        self.next_reading = NextReading::ThisBusyTurn;
+        self.turn_began()
     }
 
     /// Gives the time, if it was read.
     #[inline(always)]
     pub(crate) fn end_turn(&mut self, work: usize) -> Option<u64> {
-        self.turns += 1;
         if work > 0 {
             return Some(self.account(cycles(), true));
         }
-        (self.turns >= self.stride).then(|| self.account(cycles(), self.has_worked))
+        if self.next_reading == NextReading::EndOfStride && self.empty_turns + 1 < STRIDE {
+            self.empty_turns += 1;
+            return None;
+        }
+        Some(self.account(cycles(), self.next_reading == NextReading::ThisBusyTurn))
     }
 
+    /// Ends a turn with a reading.
     #[inline(always)]
     fn account(&mut self, now: u64, is_busy: bool) -> u64 {
-        let span = now.saturating_sub(self.read_at);
-        let turns = std::mem::take(&mut self.turns);
-        self.has_worked = false;
-        if !is_busy && turns == STRIDE {
+        let (span, meters) = (now.saturating_sub(self.read_at), &*self.meters);
+        self.read_at = now;
+        self.next_reading =
+            if span > SLOW { NextReading::ThisTurn } else { NextReading::EndOfStride };
+        let earlier_turns = std::mem::take(&mut self.empty_turns);
+        if !is_busy && earlier_turns + 1 == STRIDE {
             // It rises slowly, so that one interrupt does not spoil it.
             self.empty_turn = (span / STRIDE).min(2 * self.empty_turn + STRIDE);
         }
-        let turn = span.saturating_sub((turns - 1) * self.empty_turn);
+        let turn = span.saturating_sub(earlier_turns * self.empty_turn);
         if is_busy {
-            self.meters.busy.add(turn);
+            meters.busy.add(turn);
         }
-        self.meters.longest_turn.raise_to(turn);
-        self.meters.turn_began.set(now);
-        (self.read_at, self.stride) = (now, if span > SLOW { 0 } else { STRIDE });
+        meters.longest_turn.raise_to(turn);
+        meters.turn_began.set(now);
         now
     }
 
     pub(super) fn fall_asleep(&mut self) {
         if self.read_at != ASLEEP {
-            self.turns += 1;
-            self.account(cycles(), self.has_worked);
+            self.account(cycles(), self.next_reading == NextReading::ThisBusyTurn);
             self.meters.sleeps.add(1);
             self.meters.turn_began.set(0);
         }
-        (self.read_at, self.stride) = (ASLEEP, 0);
+        (self.read_at, self.next_reading) = (ASLEEP, NextReading::ThisTurn);
     }
 
     pub(crate) fn is_asleep(&self) -> bool {
@@ -98,7 +122,7 @@ mod tests {
     fn empty_turns_are_left_out_of_the_busy_one_that_follows() {
         let (mut timing, mut now) = (Timing::new(Arc::default()), 1);
         let mut run = |turns: u64, took: u64, is_busy| {
-            (timing.turns, now) = (turns, now + took);
+            (timing.empty_turns, now) = (turns - 1, now + took);
             timing.account(now, is_busy);
             timing.meters.busy.get()
         };
@@ -106,6 +130,7 @@ mod tests {
         (0..5).for_each(|_| assert_eq!(run(STRIDE, STRIDE * 50, false), 0));
         assert_eq!(run(11, 10 * 50 + 700, true), 700);
         assert_eq!(run(STRIDE, 1 << 30, false), 700);
-        assert!(timing.meters.longest_turn.get() > (1 << 30) - 10_000 && timing.stride == 0);
+        assert!(timing.meters.longest_turn.get() > (1 << 30) - 10_000);
+        assert_eq!(timing.next_reading, NextReading::ThisTurn);
     }
 }

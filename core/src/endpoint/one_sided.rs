@@ -23,6 +23,7 @@ use crate::{
 #[allow(clippy::missing_errors_doc)]
 impl Endpoint {
     /// Fills `into` from the window at `offset`. The buffer comes back in the event.
+    #[inline]
     pub fn read(
         &mut self,
         window: &RemoteWindow,
@@ -111,7 +112,7 @@ impl Endpoint {
         check_range(offset, len, window.size())?;
         let index = self.check_access(window, rights | Rights::DIRECT)?;
         let mapping = self.connections.link(index).ok_or(Error::Closed)?.map_window(&window.key)?;
-        self.connections.note_operation(index, len);
+        self.connections.count_operation(index, len);
         Ok(Direct { mapping, range: offset..offset + len, rights, origin: self.connections.origin })
     }
 
@@ -176,7 +177,8 @@ impl Endpoint {
         }
         let transfer = Transfer::new(token, direction, (remote.key, local), pieces)?;
         conn.details.transfers_left -= 1;
-        self.connections.note_operation(index, transfer.total);
+        self.connections.count_operation(index, transfer.total);
+        self.connections.nudge(index);
         self.connections.link(index).expect("it has a window").begin_transfer(transfer);
         Ok(())
     }
@@ -190,19 +192,28 @@ impl Endpoint {
         notice: Option<u32>,
         action: impl FnOnce(&mut Connections, B) -> Result<Action, Refused<B>>,
     ) -> Result<(), Refused<B>> {
-        let ((window, offset, _), len) = (aim, buf.as_ref().len());
-        let mut admit = || {
-            check_range(offset, len, window.size())?;
-            Error::check_len(len, MAX_MESSAGE, "split the operation")?;
-            self.connections.account.check_own(&buf)?;
-            self.admit_operation(window, right, notice.is_some())
-        };
-        if let Err(error) = admit() {
+        let len = buf.as_ref().len();
+        if let Err(error) = self.admit_copy(aim, &buf, right, notice.is_some()) {
             return Err(Refused { error, buf });
         }
         let action = action(&mut self.connections, buf)?;
         self.start(aim, len, action, notice);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn admit_copy(
+        &mut self,
+        (window, offset, _): Aim<'_>,
+        buf: &impl Payload,
+        right: Rights,
+        notifies: bool,
+    ) -> Result<()> {
+        let len = buf.as_ref().len();
+        check_range(offset, len, window.size())?;
+        Error::check_len(len, MAX_MESSAGE, "split the operation")?;
+        self.connections.account.check_own(buf)?;
+        self.admit_operation(window, right, notifies)
     }
 
     fn atomic(&mut self, aim @ (window, offset, _): Aim<'_>, action: Action) -> Result<()> {
@@ -221,8 +232,7 @@ impl Endpoint {
     ) -> Result<()> {
         let index = self.check_access(window, right)?;
         let conn = &mut self.connections.slots[index];
-        let Some(link) = &mut conn.link else { return Err(Error::Closed) };
-        if !dispatch!(link, link: L => link.can_start()) {
+        if dispatch!(&mut conn.link, link: L => link.can_start()) != Some(true) {
             return Err(conn.refuse(Wants::OPERATION));
         }
         if notifies && !conn.has_room() {
@@ -236,7 +246,9 @@ impl Endpoint {
     fn check_access(&mut self, window: &RemoteWindow, right: Rights) -> Result<usize> {
         let index = self.connections.usable(window.conn)?;
         let (conn, key) = (&mut self.connections.slots[index], &window.key);
-        let Some(link) = &mut conn.link else { return Err(Error::Closed) };
+        if conn.link.is_none() {
+            return Err(Error::Closed);
+        }
         if !key.rights.contains(right) {
             return Err(Error::Denied("the window's rights do not allow this operation"));
         }
@@ -245,7 +257,7 @@ impl Endpoint {
                 "the peer has set rdma.remote_reads = false, so its windows can only be written",
             ));
         }
-        dispatch!(link, link: L => link.check_access(key, right))?;
+        dispatch!(&mut conn.link, link: L => link.check_access(key, right)).transpose()?;
         if conn.details.grants.has_remote(key) { Ok(index) } else { Err(Error::Revoked) }
     }
 
@@ -259,7 +271,7 @@ impl Endpoint {
     ) {
         let (index, operation) =
             (window.conn.index(), Operation { token, key: window.key, offset, action, notice });
-        self.connections.note_operation(index, len);
-        dispatch!(self.connections.link(index).expect("the operation was admitted"), link: L => link.start(operation));
+        self.connections.start_operation(index, operation);
+        self.connections.count_operation(index, len);
     }
 }

@@ -81,16 +81,20 @@ impl Endpoint {
         }
         self.is_polling = true;
         let mut polling = Polling { id: self.connections.id, endpoint: self, is_complete: false };
-        let work = polling.endpoint.turn(&mut handler);
+        let work = polling.endpoint.turn(polling.id, &mut handler);
         polling.is_complete = true;
         work
     }
 
     #[inline(always)]
-    fn turn(&mut self, handler: &mut impl FnMut(&mut Endpoint, Event<'_>)) -> usize {
-        let mut work = if self.doorbell.is_quiet() { 0 } else { self.answer_doorbell() };
+    fn turn(&mut self, id: u64, handler: &mut impl FnMut(&mut Endpoint, Event<'_>)) -> usize {
+        let mut work = 0;
+        if !self.doorbell.is_quiet() {
+            self.answer_doorbell(&mut work);
+        }
         each_poller!(self.pollers, poller => poller.poll(&mut self.connections));
-        work += self.emit_queued(handler) + self.serve_hot(handler);
+        self.emit_queued(handler, &mut work);
+        self.serve_hot(id, handler, &mut work);
         self.connections.rotate(work);
         self.connections.rest(|connections| {
             let mut has_found = false;
@@ -126,9 +130,9 @@ impl Endpoint {
         count
     }
 
-    /// Counts the messages that have come from other workers.
+    /// Counts the messages that have come from other workers in `work`.
     #[cold]
-    fn answer_doorbell(&mut self) -> usize {
+    fn answer_doorbell(&mut self, work: &mut usize) {
         if self.connections.timing.is_asleep() {
             each_poller!(self.pollers, poller => poller.on_waking(&mut self.connections));
         }
@@ -157,7 +161,7 @@ impl Endpoint {
         }
         self.connections.end_drain_if_done();
         self.topics.ask_for_latest(&mut self.connections);
-        self.topics.take_news(&mut self.connections)
+        *work += self.topics.take_news(&mut self.connections);
     }
 
     /// A slot is held until the control thread has reported the end of its set-up, so only notices
@@ -181,7 +185,8 @@ impl Endpoint {
                 let index = connections.find(conn);
                 match update {
                     Update::Run(errand) => {
-                        errand(&mut self.pollers, index.and_then(|at| connections.link(at)))
+                        let slot = index.map(|index| &mut connections.slots[index].link);
+                        errand(&mut self.pollers, slot.unwrap_or(&mut None));
                     }
                     Update::Lost(reason) => {
                         // The news can overtake the last arrivals.

@@ -49,7 +49,7 @@ impl Leg {
     }
 
     fn awaits_responses(&self, connections: &Connections) -> bool {
-        connections.find(self.conn).is_some_and(|index| connections.slots[index].open_calls > 0)
+        connections.find(self.conn).is_some_and(|index| connections.slots[index].open_calls() > 0)
     }
 }
 

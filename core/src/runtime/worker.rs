@@ -73,11 +73,23 @@ impl Siblings {
 }
 
 pub(crate) struct Worker<H, M> {
-    handler: H,
+    application: Application<H>,
     pub(crate) endpoint: Endpoint,
     inbox: Inbox<M>,
-    local: WorkerData,
     turns_until_clock: u32,
+}
+
+/// The handler, and what its context has besides the endpoint.
+struct Application<H> {
+    handler: H,
+    local: WorkerData,
+}
+
+impl<H> Application<H> {
+    #[inline(always)]
+    fn with<'a>(&'a mut self, endpoint: &'a mut Endpoint) -> (&'a mut H, Context<'a>) {
+        (&mut self.handler, Context { endpoint, local: &mut self.local })
+    }
 }
 
 impl<H: Handler<M>, M> Worker<H, M> {
@@ -102,17 +114,19 @@ impl<H: Handler<M>, M> Worker<H, M> {
         };
         let mut handler = build(&report);
         handler.start(&mut Context { endpoint: &mut endpoint, local: &mut local })?;
-        Ok((Self { handler, endpoint, inbox, local, turns_until_clock: 0 }, (report, mailbox)))
+        let application = Application { handler, local };
+        Ok((Self { application, endpoint, inbox, turns_until_clock: 0 }, (report, mailbox)))
     }
 
     pub(crate) fn parts(&mut self) -> (&mut H, Context<'_>) {
-        (&mut self.handler, Context { endpoint: &mut self.endpoint, local: &mut self.local })
+        self.application.with(&mut self.endpoint)
     }
 
     /// When its next timer or call is due. Its next turn reads the clock.
     pub(crate) fn next_deadline(&mut self) -> Option<Instant> {
         self.turns_until_clock = 0;
-        self.local
+        self.application
+            .local
             .timers
             .next_deadline()
             .into_iter()
@@ -120,11 +134,20 @@ impl<H: Handler<M>, M> Worker<H, M> {
             .min()
     }
 
+    /// Adds what was done after the poll to a turn's `work`.
+    #[inline(always)]
+    fn count(&mut self, done: usize, work: &mut usize) {
+        if done > 0 {
+            self.endpoint.connections.timing.note_work();
+            *work += done;
+        }
+    }
+
     fn read_mail(&mut self, most: usize) -> usize {
-        let cx = &mut Context { endpoint: &mut self.endpoint, local: &mut self.local };
+        let (handler, mut cx) = self.application.with(&mut self.endpoint);
         std::iter::from_fn(|| self.inbox.take())
             .take(most)
-            .map(|mail| self.handler.mail(cx, mail))
+            .map(|mail| handler.mail(&mut cx, mail))
             .count()
     }
 
@@ -134,9 +157,9 @@ impl<H: Handler<M>, M> Worker<H, M> {
             return 0;
         }
         self.turns_until_clock = TURNS_PER_CLOCK_READ - 1;
-        let now = self.local.clock.now();
+        let now = self.application.local.clock.now();
         for fired in 0..BATCH {
-            let Some(token) = self.local.timers.take_due(now) else { return fired };
+            let Some(token) = self.application.local.timers.take_due(now) else { return fired };
             let (handler, mut cx) = self.parts();
             handler.timer(&mut cx, token);
         }
@@ -147,28 +170,29 @@ impl<H: Handler<M>, M> Worker<H, M> {
 impl<H: Handler<M>, M> Work for Worker<H, M> {
     #[inline(always)]
     fn turn(&mut self) -> usize {
-        let (handler, local) = (&mut self.handler, &mut self.local);
-        let polled = self.endpoint.poll_inline(
+        let mut work = self.endpoint.poll_inline(
             #[inline(always)]
-            |endpoint, event| handler.event(&mut Context { endpoint, local }, event),
+            |endpoint, event| {
+                let (handler, mut cx) = self.application.with(endpoint);
+                handler.event(&mut cx, event);
+            },
         );
-        let mut work = 0;
         if !self.inbox.is_empty() {
-            work += self.read_mail(BATCH);
+            let items = self.read_mail(BATCH);
+            self.count(items, &mut work);
         }
-        if !self.local.timers.is_empty() {
-            work += self.fire_timers();
+        if !self.application.local.timers.is_empty() {
+            let fired = self.fire_timers();
+            self.count(fired, &mut work);
         }
         let (handler, mut cx) = self.parts();
-        work += handler.turn(&mut cx);
-        if work > 0 {
-            self.endpoint.connections.timing.note_work();
-        }
-        polled + work
+        let done = handler.turn(&mut cx);
+        self.count(done, &mut work);
+        work
     }
 
     fn sleep(&mut self) {
-        let WorkerData { timers, clock, .. } = &mut self.local;
+        let WorkerData { timers, clock, .. } = &mut self.application.local;
         let timeout = timers.next_deadline().map(|deadline| {
             match deadline.saturating_duration_since(clock.now()) {
                 left if clock.is_manual() => left.min(MANUAL_CLOCK_NAP),
@@ -182,7 +206,8 @@ impl<H: Handler<M>, M> Work for Worker<H, M> {
     fn stop(&mut self) {
         self.inbox.close();
         self.read_mail(usize::MAX);
-        self.handler.stop(&mut Context { endpoint: &mut self.endpoint, local: &mut self.local });
+        let (handler, mut cx) = self.parts();
+        handler.stop(&mut cx);
         // What other workers have published goes before the connections close.
         self.endpoint.topics.take_last_news(&mut self.endpoint.connections);
     }

@@ -25,6 +25,11 @@ impl Meter {
     }
 
     #[inline(always)]
+    pub(crate) fn subtract(&self, less: u64) {
+        self.set(self.get() - less);
+    }
+
+    #[inline(always)]
     pub(crate) fn raise_to(&self, value: u64) {
         if value > self.get() {
             self.set(value);
@@ -34,8 +39,8 @@ impl Meter {
 
 #[derive(Default)]
 pub(crate) struct Volume {
-    count: Meter,
-    bytes: Meter,
+    pub(crate) count: Meter,
+    pub(crate) bytes: Meter,
 }
 
 impl Volume {
@@ -43,12 +48,6 @@ impl Volume {
     pub(crate) fn add(&self, count: u64, bytes: usize) {
         self.count.add(count);
         self.bytes.add(bytes as u64);
-    }
-
-    #[inline(always)]
-    pub(crate) fn set(&self, count: u64, bytes: u64) {
-        self.count.set(count);
-        self.bytes.set(bytes);
     }
 }
 

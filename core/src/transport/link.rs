@@ -21,8 +21,8 @@ pub(crate) trait Link: Send {
     where
         Self: Sized + 'a;
 
-    /// The link, if it is this transport's.
-    fn of(link: &mut AnyLink) -> Option<&mut Self>
+    /// A slot's link, if it has one of this transport.
+    fn of(slot: &mut Option<AnyLink>) -> Option<&mut Self>
     where
         Self: Sized;
 
@@ -92,6 +92,13 @@ pub(crate) trait Link: Send {
     // Receiving.
 
     fn has_frame(&self) -> bool;
+
+    /// The same after a delivery. If the endpoint [polls on](super::Local::polls_on), it may leave the
+    /// look to the next turn.
+    #[inline(always)]
+    fn has_more_for_turn(&mut self) -> bool {
+        self.has_frame()
+    }
 
     /// The frames at the head of what has arrived. Their bytes stay in place and unchanged until the
     /// next call of this, [`end_batch`](Self::end_batch), [`tend`](Self::tend), [`tick`](Self::tick),
@@ -203,18 +210,18 @@ pub(crate) trait Link: Send {
     /// Takes back loans and starts fetches.
     fn tend(&mut self, tab: &mut Tab<'_>) -> Result<(), CloseReason>;
 
-    /// Whether it must be tended whenever it is served. Only then is
-    /// [`has_unreported_work`](Self::has_unreported_work) asked.
+    /// Whether it must be tended whenever it is served.
     fn is_waiting(&self) -> bool;
 
-    /// Whether it [waits](Self::is_waiting) for nothing but loans, so that it needs no tending but a
-    /// [`reclaim`](Self::reclaim) when it [has work](Self::has_unreported_work).
+    /// Whether it waits for nothing but its loans and operations. When it [has work](Self::has_unreported_work),
+    /// [`reclaim`](Self::reclaim) and [`take_done`](Self::take_done) are then all the tending that it needs.
     #[inline]
     fn shows_what_it_awaits(&self) -> bool {
         false
     }
 
-    /// Whether it has something to do, besides frames, that no poller will report.
+    /// Whether it has something to do besides frames. It is asked while the link [waits](Self::is_waiting),
+    /// after a [`start`](Self::start), and once its poller has [noted results](super::Links::note_results).
     fn has_unreported_work(&self) -> bool {
         false
     }

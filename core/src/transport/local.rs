@@ -21,7 +21,7 @@ pub(crate) enum Update {
 }
 
 /// It gets the connection's link, unless that has yet to come or has gone.
-type LinkErrand = Box<dyn FnOnce(&mut Pollers, Option<&mut AnyLink>) + Send>;
+type LinkErrand = Box<dyn FnOnce(&mut Pollers, &mut Option<AnyLink>) + Send>;
 
 /// Carries work between a transport's code on a worker and on the control thread. Each direction
 /// keeps its order.
@@ -73,10 +73,8 @@ impl Local {
         conn: ConnId,
         errand: impl FnOnce(&mut Pollers, Option<&mut L>) + Send + 'static,
     ) {
-        self.courier.update(
-            conn,
-            Update::Run(Box::new(|pollers, link| errand(pollers, link.and_then(L::of)))),
-        );
+        self.courier
+            .update(conn, Update::Run(Box::new(|pollers, slot| errand(pollers, L::of(slot)))));
     }
 
     /// Ordinary pages for one connection, on the pool's node wherever the control thread runs.

@@ -45,64 +45,50 @@ use crate::{Address, CloseReason, Error, Result, Transport};
 #[repr(u8)]
 pub(crate) enum AnyLink {
     Shm(shm::Link),
-    Tcp(Box<tcp::Link>),
     #[cfg(verbs)]
     Verbs(Box<verbs::Link>),
+    Tcp(Box<tcp::Link>),
 }
 
-/// Compiles `$body` once for each transport, with `$link` as its link and `$type` as that link's type.
+/// Compiles `$body` once for each transport, with `$link` as the link in `$slot` and `$type` as its type.
+/// Gives `None` if the slot has no link.
 macro_rules! dispatch {
-    ($any:expr, $link:ident: $type:ident => $body:expr) => {
-        match $any {
-            $crate::transport::AnyLink::Shm($link) => {
+    ($slot:expr, $link:ident: $type:ident => $body:expr) => {{
+        use $crate::transport::{self, AnyLink};
+        match $slot {
+            Some(AnyLink::Shm($link)) => {
                 #[allow(dead_code)]
-                type $type = $crate::transport::shm::Link;
-                $body
-            }
-            $crate::transport::AnyLink::Tcp(boxed) => {
-                // Beside its system calls a jump costs nothing, and the others keep their registers.
-                $crate::base::unlikely();
-                #[allow(dead_code)]
-                type $type = $crate::transport::tcp::Link;
-                let $link = &mut **boxed;
-                $body
+                type $type = transport::shm::Link;
+                Some($body)
             }
             #[cfg(verbs)]
-            $crate::transport::AnyLink::Verbs(boxed) => {
+            Some(AnyLink::Verbs(boxed)) => {
                 #[allow(dead_code)]
-                type $type = $crate::transport::verbs::Link;
+                type $type = transport::verbs::Link;
                 let $link = &mut **boxed;
-                $body
+                Some($body)
+            }
+            rarer => {
+                // Beside TCP's system calls a jump costs nothing. The fence keeps the compiler from
+                // making one jump table of both matches, which would slow the others.
+                $crate::base::unlikely();
+                std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+                match rarer {
+                    Some(AnyLink::Tcp(boxed)) => {
+                        #[allow(dead_code)]
+                        type $type = transport::tcp::Link;
+                        let $link = &mut **boxed;
+                        Some($body)
+                    }
+                    #[cfg(verbs)]
+                    Some(AnyLink::Verbs(_)) => None,
+                    Some(AnyLink::Shm(_)) | None => None,
+                }
             }
         }
-    };
+    }};
 }
 pub(crate) use dispatch;
-
-/// The same for a link that may be absent, and a `$body` so short that the choice shows in its time.
-macro_rules! dispatch_if_open {
-    ($slot:expr, $link:ident => $body:expr) => {
-        'chosen: {
-            // The fences keep the compiler from making the tests a jump table, which takes longer.
-            use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
-            use $crate::transport::AnyLink;
-            if let Some(AnyLink::Shm($link)) = $slot {
-                break 'chosen $body;
-            }
-            compiler_fence(SeqCst);
-            #[cfg(verbs)]
-            if let Some(AnyLink::Verbs($link)) = $slot {
-                break 'chosen $body;
-            }
-            compiler_fence(SeqCst);
-            $crate::base::unlikely();
-            if let Some(AnyLink::Tcp($link)) = $slot {
-                break 'chosen $body;
-            }
-        }
-    };
-}
-pub(crate) use dispatch_if_open;
 
 impl Deref for AnyLink {
     type Target = dyn Link;
@@ -121,7 +107,12 @@ impl Deref for AnyLink {
 impl DerefMut for AnyLink {
     #[inline]
     fn deref_mut(&mut self) -> &mut Self::Target {
-        dispatch!(self, link: L => link)
+        match self {
+            Self::Shm(link) => link,
+            Self::Tcp(link) => &mut **link,
+            #[cfg(verbs)]
+            Self::Verbs(link) => &mut **link,
+        }
     }
 }
 

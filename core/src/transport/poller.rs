@@ -53,9 +53,13 @@ pub(crate) trait Links {
     /// Frames or room have arrived for the link.
     fn wake(&mut self, index: usize);
 
-    /// The same, and gives the link, if the slot has one of this transport.
+    /// As [`get`](Self::get), but only if it is plain that a [`wake`](Self::wake) would change nothing.
     #[cfg_attr(not(verbs), expect(dead_code))]
-    fn woken<L: Link>(&mut self, index: usize) -> Option<&mut L>;
+    fn get_awake<L: Link>(&mut self, index: usize) -> Option<&mut L>;
+
+    /// Operations of a link that is awake may have ended, and it [needs nothing else](Link::shows_what_it_awaits).
+    #[cfg_attr(not(verbs), expect(dead_code))]
+    fn note_results(&mut self, index: usize);
 
     /// The link needs [tending](Link::tend) before the endpoint sleeps.
     fn nudge(&mut self, index: usize);

@@ -75,8 +75,13 @@ impl Tag {
 
     #[inline(always)]
     pub(crate) fn encode(self) -> [u8; Self::LEN] {
+        self.pack().0.to_le_bytes()
+    }
+
+    #[inline(always)]
+    pub(crate) fn pack(self) -> PackedTag {
         let low = u64::from(u32::from(self.kind) | self.budget << 8) | u64::from(self.number) << 32;
-        (u128::from(low) | u128::from(self.serial) << 64).to_le_bytes()
+        PackedTag(u128::from(low) | u128::from(self.serial) << 64)
     }
 
     #[inline(always)]
@@ -96,6 +101,10 @@ impl Tag {
         Self { kind: low as u8, budget: low as u32 >> 8, number: (low >> 32) as u32, serial }
     }
 }
+
+/// A tag as it is sent. It is passed in registers, where a [`Tag`] would be stored for every call.
+#[derive(Clone, Copy)]
+pub(crate) struct PackedTag(pub(crate) u128);
 
 /// A call's budget: the top 24 bits of its nanoseconds as a 32-bit float, plus one. So it is never 0,
 /// never early, and late by at most one part in 32,768.

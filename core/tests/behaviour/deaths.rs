@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use sidelane::{CloseReason, ConnectOptions, Error};
+use sidelane::{CloseReason, ConnectOptions, Error, Hello, Rights, Window};
 
 use crate::harness::*;
 
@@ -11,6 +11,7 @@ tests! {
     ALL: row_1_a_killed_sender_leaves_no_partial_message,
         row_2_a_sleeping_sender_hears_of_its_full_receivers_death,
         row_2_a_sender_that_paused_until_there_is_room_hears_too,
+        row_2_a_paused_connection_that_is_lost_in_mid_write_lets_its_endpoint_sleep,
         row_3_killed_receivers_leak_nothing,
         row_4_a_listener_killed_at_any_step_can_be_restarted,
         row_4_of_sixteen_listeners_exactly_one_gets_the_name,
@@ -100,6 +101,33 @@ fn row_2_a_sender_that_paused_until_there_is_room_hears_too(net: &Net) {
     server.kill();
     wait_for!(client, Seen::Writable(_) => ());
     assert_eq!(client.send(conn, b""), Err(Error::Closed));
+    client.resume(conn);
+    client.receive();
+    assert!(matches!(client.closed(conn), CloseReason::PeerLost(_)));
+}
+
+fn row_2_a_paused_connection_that_is_lost_in_mid_write_lets_its_endpoint_sleep(net: &Net) {
+    let (mut client, conn, mut server) = net.pair("", |server| {
+        let window = Window::new(KIB, Rights::WRITE).unwrap();
+        let conn = server.admit_with(&Hello::new().window(&window));
+        hear();
+        server.post(conn, b"held up by the pause");
+        server.flush();
+        say("sent");
+        hear();
+    });
+    client.pause(conn);
+    server.say("go");
+    server.hear();
+    client.until("the message", |client| client.counters().connections[0].receive_queue > 0);
+    server.kill();
+    let (window, buf) = (client.hello_window.unwrap(), client.buf(b"too late"));
+    client.write(&window, 0, buf, 1).unwrap();
+    assert!(matches!(client.done(1), Ok(_) | Err(Error::Interrupted)));
+    client.until("the loss", |client| client.send(conn, b"") == Err(Error::Closed));
+    // A card goes on reporting the requests that it has flushed.
+    client.linger(Duration::from_millis(200));
+    client.until("leave to sleep", |client| client.prepare_sleep());
     client.resume(conn);
     client.receive();
     assert!(matches!(client.closed(conn), CloseReason::PeerLost(_)));

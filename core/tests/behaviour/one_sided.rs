@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use sidelane::{ConnId, ConnectOptions, Error, Hello, Outcome, Rights, Window};
+use sidelane::{ConnId, ConnectOptions, Endpoint, Error, Hello, Outcome, Rights, Window};
 
 use crate::harness::*;
 
 tests! {
     BOTH: the_hello_alone_opens_each_sides_memory_while_its_owner_is_stopped;
     ALL: a_notification_comes_after_its_bytes_and_in_order_with_messages,
+        small_writes_keep_their_order_after_any_run_of_messages,
         further_windows_travel_in_order_with_messages,
         a_revoked_window_can_be_granted_again,
         direct_use_needs_its_right_and_is_left_behind_by_a_revocation,
@@ -108,6 +109,48 @@ fn a_notification_comes_after_its_bytes_and_in_order_with_messages(net: &Net) {
     assert!(matches!(client.done(9), Ok(Outcome::Written)));
     client.closed(conn);
     server.finish();
+}
+
+/// Over RDMA, the messages leave more or fewer of the send queue's slots unsignalled. Small writes go
+/// inline and by themselves, and those with a notice in a chain.
+fn small_writes_keep_their_order_after_any_run_of_messages(net: &Net) {
+    const WRITES: usize = 120;
+    for messages in [1, 46, 47, 48] {
+        let (mut client, conn, server) = net.pair("", |server| {
+            let (conn, window) = (server.admit(), Window::new(WRITES, Rights::WRITE).unwrap());
+            while server.receive() != b"last" {
+                server.post(conn, b"more");
+            }
+            server.send_window(conn, &window, &[]).unwrap();
+            for last in (2..WRITES).step_by(3) {
+                assert!(matches!(server.next(), Seen::Notified(notice) if notice == last as u32));
+                assert!(contents(&window)[..=last].iter().all(|byte| *byte == 1));
+            }
+            server.receive();
+        });
+        for _ in 1..messages {
+            client.post(conn, b"more");
+            client.receive();
+        }
+        client.post(conn, b"last");
+        let window = wait_for!(client, Seen::Window(window, _) => window);
+        for at in 0..WRITES {
+            let write = |client: &mut Endpoint| {
+                let mut buf = client.alloc(1)?;
+                buf[0] = 1;
+                Ok(match at % 3 {
+                    2 => client.write_notify(&window, at, buf, at as u32, at as u64),
+                    _ => client.write(&window, at, buf, at as u64),
+                }?)
+            };
+            client.insist(write).unwrap();
+        }
+        (0..WRITES).for_each(|at| assert!(matches!(client.done(at as u64), Ok(Outcome::Written))));
+        client.post(conn, b"done");
+        // A write is done before its notice has had credit, so the client must go on polling.
+        client.closed(conn);
+        server.finish();
+    }
 }
 
 fn further_windows_travel_in_order_with_messages(net: &Net) {

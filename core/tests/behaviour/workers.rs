@@ -22,6 +22,7 @@ tests! {
         the_descriptor_works_in_the_callers_own_loop;
     ALL_AND_AUTO: requests_are_spread_in_turn_by_load_or_by_choice, a_runtime_drains_and_stops;
     SHM: workers_sit_on_the_configured_cores,
+        a_burst_after_a_volley_is_answered_whole,
         mail_timers_and_descriptors_wake_a_sleeping_worker,
         row_17_a_wrong_core_is_an_error_and_a_shared_one_a_warning;
     GUEST_SHM: the_pool_is_on_hugepages_and_on_its_node;
@@ -172,6 +173,20 @@ fn requests_are_spread_in_turn_by_load_or_by_choice(net: &Net) {
     assert_eq!([(); 4].map(|()| reach(&in_turn, &[])), [0, 1, 2, 0]);
     assert_eq!([2, 2, 0, 0].map(|wanted| reach(&in_turn, &[wanted])), [2, 2, 0, 0]);
     assert_eq!([(); 2].map(|()| reach(&by_load, &[])), [1, 1]);
+}
+
+fn a_burst_after_a_volley_is_answered_whole(net: &Net) {
+    for idle in ["spin", "sleep"] {
+        let runtime = start(&format!("workers.idle={idle} workers.pinning=off"));
+        let listener = runtime.listen(net.address()).unwrap();
+        let mut client = Node::new("");
+        let conn = client.dial(listener.address().as_ref());
+        for burst in 1..12 {
+            (0..4).for_each(|n| client.round_trip(conn, &payload(32, n)));
+            (0..burst).for_each(|n| client.post(conn, &payload(32, n)));
+            (0..burst).for_each(|n| assert_eq!(client.receive(), payload(32, n)));
+        }
+    }
 }
 
 fn a_panic_reaches_the_owner_and_the_peer(net: &Net) {

@@ -30,6 +30,7 @@ mod setup;
 mod sleep;
 mod socket;
 pub(crate) mod stream;
+mod volley;
 
 pub(crate) use knocks::{Knock, Knocks};
 pub(crate) use large_ring::LargeRings;

@@ -212,25 +212,23 @@ impl CardQueue {
         Some(DeepWindow { buffers, counted })
     }
 
-    /// Takes the waiting completions, up to a batch.
+    /// Whether destroyed queue pairs have entries that only a [`poll`](Self::poll) frees.
+    #[inline(always)]
+    pub(super) fn has_retiring(&self) -> bool {
+        self.retiring.load(Ordering::Relaxed) > 0
+    }
+
+    /// Takes the waiting completions, up to a batch. One that is not full has all that those queue
+    /// pairs left behind.
     #[inline(always)]
     pub(super) fn poll<'a>(&self, batch: &'a mut Entries) -> Completions<'a> {
         let retiring = self.retiring.load(Ordering::Acquire);
         let completions = self.queue.poll(batch);
-        if retiring > 0 {
-            self.free_retired(retiring, completions);
+        if retiring > 0 && !completions.is_full() {
+            self.retiring.fetch_sub(retiring, Ordering::Relaxed);
+            self.unreserved.fetch_add(retiring, Ordering::Relaxed);
         }
         completions
-    }
-
-    /// A poll that was not full has taken all that those queue pairs left behind.
-    #[cold]
-    #[inline(never)]
-    fn free_retired(&self, entries: usize, since: Completions<'_>) {
-        if !since.is_full() {
-            self.retiring.fetch_sub(entries, Ordering::Relaxed);
-            self.unreserved.fetch_add(entries, Ordering::Relaxed);
-        }
     }
 
     fn registration_of(&self, window: &Window) -> Option<Arc<Registration>> {

@@ -10,7 +10,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
 
 use super::device::{Domain, pinning_error};
 use super::sys::{self, created, ibv_wc_opcode as opcode, status};
@@ -22,8 +22,8 @@ static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
 
 type PollCq = unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int;
 
-/// Marks the id of every receive.
-pub(super) const RECEIVE: u64 = 1 << 24;
+/// Marks the id of every request that is no receive.
+pub(super) const SENDING: u64 = 1 << 24;
 
 /// An entry that a provider has written: its id and its status, and the rest as those say.
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ impl Completion<'_> {
 
     #[inline(always)]
     fn is_arrival(self) -> bool {
-        self.status() == sys::ibv_wc_status::IBV_WC_SUCCESS && self.id() & RECEIVE != 0
+        self.status() == sys::ibv_wc_status::IBV_WC_SUCCESS && self.id() & SENDING == 0
     }
 
     /// The bytes that have arrived.
@@ -151,7 +151,8 @@ impl Drop for Channel {
 pub(crate) struct CompletionQueue {
     cq: NonNull<sys::ibv_cq>,
     poll_cq: PollCq,
-    has_failed: AtomicBool,
+    /// Negative once a poll has failed, as that poll's count was.
+    failure: AtomicI32,
     channel: Channel,
 }
 
@@ -181,7 +182,7 @@ impl CompletionQueue {
         .map_err(|cause| pinning_error("create a completion queue", capacity * 64, cause))?;
         // SAFETY: the context is open.
         let poll_cq = unsafe { (*domain.context).ops.poll_cq }.expect("every provider can poll");
-        let queue = Self { cq, poll_cq, has_failed: false.into(), channel };
+        let queue = Self { cq, poll_cq, failure: 0.into(), channel };
         rustix::io::ioctl_fionbio(&queue, true).map_err(|cause| fail(cause.into()))?;
         Ok(queue)
     }
@@ -193,7 +194,7 @@ impl CompletionQueue {
     /// Fails once a poll has.
     pub(super) fn check(&self) -> Result<(), CloseReason> {
         let failure = CloseReason::PeerLost("the RDMA device failed to report its completions");
-        if self.has_failed.load(Ordering::Relaxed) { Err(failure) } else { Ok(()) }
+        if self.failure.load(Ordering::Relaxed) < 0 { Err(failure) } else { Ok(()) }
     }
 
     /// Takes the waiting completions, up to a batch. A poll that fails may have dropped some, so
@@ -203,9 +204,9 @@ impl CompletionQueue {
         let entries = batch.0.as_mut_ptr().cast();
         // SAFETY: the queue is valid, and `batch` has room for as many as are asked for.
         let count = unsafe { (self.poll_cq)(self.as_ptr(), Entries::LEN as c_int, entries) };
-        if count < 0 || self.has_failed.load(Ordering::Relaxed) {
+        if count | self.failure.load(Ordering::Relaxed) < 0 {
             unlikely();
-            self.has_failed.store(true, Ordering::Relaxed);
+            self.failure.store(-1, Ordering::Relaxed);
             return Completions { batch, count: 0 };
         }
         Completions { batch, count }

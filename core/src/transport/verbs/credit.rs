@@ -5,7 +5,7 @@ use crate::wire::Violation;
 
 /// With so many packets unacknowledged in a deep window, only full ones follow. So frames that are
 /// flushed one by one cannot use the window up before 256 KiB are in flight.
-const PARTIAL_PACKETS: u64 = 8;
+const PARTIAL_PACKETS: u64 = 9;
 /// More receives than a peer can have posted on a connection whose windows adapt.
 const MOST_FORMER: u8 = 64;
 

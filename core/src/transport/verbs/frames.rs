@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 use std::slice;
 
-use super::packet::span;
+use super::packet::end_of;
 use crate::base::unlikely;
 use crate::wire::Violation;
 use crate::wire::frame::{Frame, Incoming, MESSAGE, TOO_LONG, WORD};
@@ -35,7 +35,7 @@ impl Shape {
     #[inline(always)]
     fn of(word: u64) -> Self {
         let frame @ Frame { kind, header_len, body_len } = Frame::unchecked(word);
-        let (body_at, span) = (WORD + frame.body_offset(), span(frame.content_len()));
+        let (body_at, span) = (WORD + frame.body_offset(), end_of(0, frame.content_len()));
         Self { word, kind, header_len, body_at, body_len, span }
     }
 

@@ -11,14 +11,15 @@ use super::packet_queue::PacketQueue;
 use super::receives::Keep;
 use super::request::KeyedAddress;
 use crate::Outcome;
+use crate::base::unlikely;
 use crate::memory::{Charged, Receipt, Shortage, Tab};
 use crate::transport::{Action, Frames as _, Terms};
 use crate::wire::Violation;
 use crate::wire::frame::{self, Incoming, Loan};
 
-/// The credits that are returned together from a deep window: half of those that its sender spends
-/// on packets that are not full.
-const DEEP_BATCH: usize = 4;
+/// The credits that are returned together from a deep window. Its sender can post four more packets
+/// that are not full while they are on their way.
+const DEEP_BATCH: usize = 5;
 /// While shared buffers are short, a deep window that is not wanted for so many milliseconds goes.
 const UNWANTED_MS: u64 = 1000;
 
@@ -34,6 +35,10 @@ pub(super) struct Inbox {
     owes_loan: bool,
     /// So many credits are returned without waiting for a packet to carry them.
     batch: usize,
+    /// Finished buffers are posted again once so many credits are owed. That is one short of a batch,
+    /// so that in an exchange an answer carries them, or 0 while the oldest packet's loan has been taken.
+    repost_at: usize,
+    has_taken_loan: bool,
     last_shape: Shape,
     /// Loans that have no buffer yet, and before them those that have.
     announced: VecDeque<Loan>,
@@ -76,6 +81,12 @@ impl Inbox {
 
     fn fit_to_window(&mut self, packets: &PacketQueue) {
         self.batch = if packets.receives.is_deep() { DEEP_BATCH } else { self.credits.div_ceil(2) };
+        self.note_taken_loan(self.has_taken_loan);
+    }
+
+    fn note_taken_loan(&mut self, has_taken_loan: bool) {
+        self.has_taken_loan = has_taken_loan;
+        self.repost_at = if has_taken_loan { 0 } else { self.batch - 1 };
     }
 
     /// Takes in a packet that is not [plain](Header::plain_credits), and gives its header.
@@ -115,7 +126,8 @@ impl Inbox {
             if self.next.headers == MOST_HEADERS {
                 return Err(NO_CREDIT);
             }
-            (self.next.headers, self.may_be_urgent) = (self.next.headers + 1, true);
+            self.next.headers += 1;
+            self.may_be_urgent |= self.next.headers + 1 >= MOST_HEADERS;
         }
         Ok(())
     }
@@ -169,32 +181,38 @@ impl Inbox {
         !packets.receives.unread().is_empty()
     }
 
-    /// Lets the oldest packet go, if its frames are all consumed. Buffers are posted again just
-    /// before their credit turns urgent, so that in an exchange an answer carries it.
+    /// Lets the oldest packet go, if its frames are all consumed.
     #[inline(always)]
     pub(super) fn release(&mut self, packets: &mut PacketQueue) {
-        let is_loan = packets.receives.is_at_loan();
         if packets.receives.finish_oldest()
-            && (is_loan
-                || packets.receives.finished() + usize::from(self.next.credits) + 1 >= self.batch)
+            && packets.receives.finished() + usize::from(self.next.credits) >= self.repost_at
         {
-            self.owes_loan = is_loan || (self.owes_loan && self.next.credits > 0);
-            self.post_receives(packets, packets.receives.finished());
+            self.post_released(packets);
         }
     }
 
-    /// Posts the finished buffers, of which `credits` held frames.
     #[inline(never)]
+    fn post_released(&mut self, packets: &mut PacketQueue) {
+        if self.has_taken_loan | self.owes_loan {
+            unlikely();
+            self.owes_loan = self.has_taken_loan || self.next.credits > 0;
+            self.note_taken_loan(false);
+        }
+        self.post_receives(packets, packets.receives.finished());
+    }
+
+    /// Posts the finished buffers, of which `credits` held frames.
+    #[inline(always)]
     pub(super) fn post_receives(&mut self, packets: &mut PacketQueue, credits: usize) {
         let owed = usize::from(self.next.credits) + credits;
         if owed > self.most_packets {
             return packets.qp.fail_for(NO_CREDIT);
         }
-        packets.post_finished_receives();
         self.next.credits = owed as u8;
         if self.owes_loan || owed >= self.batch {
             self.may_be_urgent = true;
         }
+        packets.post_finished_receives();
     }
 
     #[inline(always)]
@@ -280,17 +298,19 @@ impl Inbox {
         if !packets.receives.is_at_loan() {
             return Err("a loan is not marked in its packet");
         }
-        let Some(Outcome::Read(buf)) =
+        let Some((_, Outcome::Read(buf))) =
             PostedOperation::take_if_complete(&mut self.fetches, packets, drop)
         else {
             return Ok(None);
         };
+        self.note_taken_loan(true);
         Ok(self.receipts.pop_front().map(|receipt| Charged { receipt, buf }))
     }
 
     /// Leaves the oldest loan, whose fetch has not begun, unread.
     pub(super) fn forgo(&mut self) {
         self.announced.pop_front();
+        self.note_taken_loan(true);
     }
 
     #[inline(always)]

@@ -23,7 +23,7 @@ pub(super) struct PostedOperation {
     /// Counts the connection's operations, and so picks an atomic's result word.
     serial: usize,
     posted_bytes: usize,
-    last_request: Option<u64>,
+    pub(super) last_request: Option<u64>,
 }
 
 impl PostedOperation {
@@ -46,64 +46,85 @@ impl PostedOperation {
         }
     }
 
+    #[inline(always)]
     fn is_posted(&self) -> bool {
         self.last_request.is_some()
     }
 
+    #[inline(always)]
+    fn is_complete(&self, packets: &PacketQueue) -> bool {
+        self.last_request.is_some_and(|request| packets.qp.has_completed(request))
+    }
+
     /// Stages as much as the send queue has room for, and says whether that was all.
+    #[inline(always)]
     pub(super) fn stage(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
-        let (address, len) = self.buffer;
-        let pooled = KeyedAddress { address, ..packets.card.pool.local_at(0) };
-        while !self.is_posted() && packets.can_operate() {
-            let (near, at) = (pooled.plus(self.posted_bytes), self.remote.plus(self.posted_bytes));
-            let (verb, local) = match self.action {
-                // A busy siw answers an empty READ with a stale key. Neither touches any memory.
-                Action::Read(_) if len == 0 && packets.has_landing() => (Verb::Write(at), near),
-                Action::Read(_) => (Verb::Read(at), near),
-                Action::Write(_) => (Verb::Write(at), near),
-                Action::CompareSwap { expected, new } => {
-                    (Verb::CompareSwap { at, expected, new }, packets.result_address(self.serial))
-                }
-                Action::FetchAdd(add) => {
-                    (Verb::FetchAdd(at, add), packets.result_address(self.serial))
-                }
-            };
-            let most =
-                if matches!(verb, Verb::Read(_)) { packets.longest_read(reader) } else { CHUNK };
-            if most == 0 {
-                break;
-            }
-            let chunk = most.min(len - self.posted_bytes);
-            // SAFETY: the bytes are in the registered pool or are this operation's result word, and
-            // by the invariant nothing else gets at them while the request is outstanding.
-            unsafe {
-                match verb {
-                    Verb::Read(at) => packets.stage_read(
-                        (reader, at),
-                        (near, || Sink::Buffer(near.address)),
-                        chunk,
-                        true,
-                    ),
-                    _ => packets.qp.stage(verb, local, chunk, true),
-                }
-            }
-            self.posted_bytes += chunk;
-            self.last_request = (self.posted_bytes == len).then(|| packets.qp.latest());
+        if self.is_posted() || self.stage_piece(packets, reader) && self.is_posted() {
+            return true;
         }
+        self.stage_rest(packets, reader)
+    }
+
+    /// Most take one request, which is quicker outside a loop.
+    #[inline(never)]
+    fn stage_rest(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
+        while !self.is_posted() && self.stage_piece(packets, reader) {}
         self.is_posted()
     }
 
-    /// Removes the oldest operation if it has completed, and returns what it came to. `written` gets a
+    /// Stages its next request, or returns `false` if there is no room.
+    #[inline(always)]
+    fn stage_piece(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
+        if !packets.can_operate() {
+            return false;
+        }
+        let (address, len) = self.buffer;
+        let pooled = KeyedAddress { address, ..packets.card.pool.local_at(0) };
+        let (near, at) = (pooled.plus(self.posted_bytes), self.remote.plus(self.posted_bytes));
+        let (verb, local) = match self.action {
+            // A busy siw answers an empty READ with a stale key. Neither touches any memory.
+            Action::Read(_) if len == 0 && packets.has_landing() => (Verb::Write(at), near),
+            Action::Read(_) => (Verb::Read(at), near),
+            Action::Write(_) => (Verb::Write(at), near),
+            Action::CompareSwap { expected, new } => {
+                (Verb::CompareSwap { at, expected, new }, packets.result_address(self.serial))
+            }
+            Action::FetchAdd(add) => (Verb::FetchAdd(at, add), packets.result_address(self.serial)),
+        };
+        let most = if matches!(verb, Verb::Read(_)) { packets.longest_read(reader) } else { CHUNK };
+        if most == 0 {
+            return false;
+        }
+        let chunk = most.min(len - self.posted_bytes);
+        // SAFETY: the bytes are in the registered pool or are this operation's result word, and
+        // by the invariant nothing else gets at them while the request is outstanding.
+        unsafe {
+            match verb {
+                Verb::Read(at) => packets.stage_read(
+                    (reader, at),
+                    (near, || Sink::Buffer(near.address)),
+                    chunk,
+                    true,
+                ),
+                _ => packets.qp.stage(verb, local, chunk, true),
+            }
+        }
+        self.posted_bytes += chunk;
+        self.last_request = (self.posted_bytes == len).then(|| packets.qp.latest());
+        true
+    }
+
+    /// Removes the oldest operation if it has completed, and returns its token and what it came to. `written` gets a
     /// write's buffer.
     #[inline(always)]
     pub(super) fn take_if_complete(
         queue: &mut VecDeque<Self>,
         packets: &PacketQueue,
         written: impl FnOnce(SharedBuf),
-    ) -> Option<Outcome> {
-        queue.front()?.last_request.filter(|request| packets.qp.has_completed(*request))?;
-        let Self { action, serial, .. } = queue.pop_front()?;
-        Some(match action {
+    ) -> Option<(u64, Outcome)> {
+        queue.front().filter(|oldest| oldest.is_complete(packets))?;
+        let Self { token, action, serial, .. } = queue.pop_front()?;
+        let outcome = match action {
             Action::Read(buf) => Outcome::Read(buf),
             Action::Write(source) => {
                 written(source);
@@ -112,6 +133,7 @@ impl PostedOperation {
             Action::CompareSwap { .. } | Action::FetchAdd(_) => {
                 Outcome::Previous(packets.result(serial))
             }
-        })
+        };
+        Some((token, outcome))
     }
 }

@@ -207,7 +207,7 @@ impl Outbox {
     pub(super) fn commit(&mut self, frame: Frame) {
         let at = self.cursor();
         self.open[at..at + WORD].copy_from_slice(&frame.encode().to_le_bytes());
-        self.cursor = (at + packet::span(frame.content_len())) as u32;
+        self.cursor = packet::end_of(at, frame.content_len()) as u32;
     }
 
     fn seal(&mut self, cargo: Cargo) {
@@ -337,12 +337,11 @@ impl Outbox {
         if !self.credit.admits_partial() {
             return false;
         }
-        let Some(packet) = self.open.get_mut(..self.cursor as usize) else { return false };
+        let packet = &mut self.open[..self.cursor as usize];
         if !packets.qp.can_send_inline(packet.len()) {
             return false;
         }
-        let Some(header) = packet.first_chunk_mut() else { return false };
-        *header = mem::take(next).encode();
+        packet[..HEADER].copy_from_slice(&mem::take(next).encode());
         self.credit.spend_plainly();
         self.cursor = HEADER as u32;
         packets.qp.send_inline(packet);

@@ -29,9 +29,10 @@ pub(crate) fn buffer_len(small_message: usize) -> usize {
     (HEADER + WORD + Frame::max_content(small_message)).next_multiple_of(64)
 }
 
-#[inline]
-pub(crate) fn span(content_len: usize) -> usize {
-    WORD + ((content_len + 7) & !7)
+/// Where the frame behind one at `at` begins.
+#[inline(always)]
+pub(super) fn end_of(at: usize, content_len: usize) -> usize {
+    (at + WORD + content_len + 7) & !7
 }
 
 bitflags::bitflags! {
@@ -79,13 +80,12 @@ impl Header {
         }
     }
 
-    /// The credits of a packet that has frames, and nothing else in its header. A frame that is cut
-    /// short is found when it is read.
+    /// The credits of a packet that has frames, and nothing else in its header.
     #[inline(always)]
     pub(super) fn plain_credits(packet: &[u8]) -> Option<u8> {
         let header = packet.first_chunk::<{ HEADER + WORD }>()?.first_chunk()?;
         let credits = (u64::from_le_bytes(*header) ^ u64::from(LAYOUT)).rotate_right(16);
-        u8::try_from(credits).ok()
+        u8::try_from(credits).ok().filter(|_| packet.len().is_multiple_of(8))
     }
 }
 
@@ -112,7 +112,7 @@ mod tests {
         assert_eq!(credits([1, 0, 9, 0], 16), Some(9));
         let others = [
             ([1, 0, 9, 0], 8),
-            ([1, 0, 9, 0], 15),
+            ([1, 0, 9, 0], 17),
             ([2, 0, 9, 0], 16),
             ([1, 1, 9, 0], 16),
             ([1, 0, 9, 1], 16),

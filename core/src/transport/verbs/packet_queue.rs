@@ -73,6 +73,7 @@ impl PacketQueue {
             host: card.windows_of_host(id),
             _counted: counted,
         };
+        queue.qp.signal_every(sizes.signal_period_without_operations());
         match sizes.adapts.then(|| queue.deep_window(Demand::Expected)).flatten() {
             Some(window) => queue.use_deep_window(window),
             None => queue.use_own_buffers(),
@@ -117,6 +118,11 @@ impl PacketQueue {
 
     pub(super) fn can_operate(&self) -> bool {
         self.qp.free_slots() > CONTROL_SLOTS
+    }
+
+    #[inline(always)]
+    pub(super) fn can_write_inline(&self, len: usize) -> bool {
+        len > 0 && self.can_operate() && self.qp.can_send_inline(len)
     }
 
     /// Scattered transfers leave a slot for each credit too, so that messages pass them.
@@ -185,6 +191,7 @@ impl PacketQueue {
     }
 
     /// Accounts for a completion that is no packet's [arrival](QueuePair::arrival).
+    #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion<'_>) {
         let settle =
             |request| self.landing.as_mut().map_or(request, |landing| landing.complete(request));

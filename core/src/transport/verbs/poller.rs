@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::Link;
 use super::card::CardQueue;
 use super::completions::{Completion, Completions, Entries, KeptCompletion};
+use super::link::{Due, Link};
 use crate::Transport;
 use crate::base::unlikely;
 use crate::transport::{Links, Local};
@@ -67,16 +67,36 @@ fn keep_early(all: &mut Early, card: &Arc<CardQueue>, completion: Completion<'_>
 #[inline(always)]
 fn hand_out(links: &mut impl Links, completion: Completion<'_>) -> bool {
     let index = completion.index();
-    let Some(link) = links.woken::<Link>(index) else { return false };
-    if link.complete(completion) {
-        unlikely();
-        links.nudge(index);
-    }
+    let Some(due) = links.get::<Link>(index).map(|link| link.complete(completion)) else {
+        return false;
+    };
+    links.wake(index);
+    follow_up(links, index, due);
     true
 }
 
+/// Says whether it was a plain packet for a link that is awake. Otherwise it changes nothing.
+#[inline(always)]
+fn hand_out_plain(links: &mut impl Links, completion: Completion<'_>) -> bool {
+    let index = completion.index();
+    let due = links.get_awake::<Link>(index).and_then(|link| link.take_plain_packet(completion));
+    due.map(|due| follow_up(links, index, due)).is_some()
+}
+
+#[inline(always)]
+fn follow_up(links: &mut impl Links, index: usize, due: Due) {
+    match due {
+        Due::Nothing => {}
+        Due::Results => links.note_results(index),
+        Due::Tending => {
+            unlikely();
+            links.nudge(index);
+        }
+    }
+}
+
 impl crate::transport::Poller for Poller {
-    /// A lone completion on the only card takes no loop and no call.
+    /// A lone packet on the only card takes no loop and no call.
     #[inline(always)]
     fn poll(&mut self, links: &mut impl Links) -> bool {
         let card = match &self.cards[..] {
@@ -85,14 +105,16 @@ impl crate::transport::Poller for Poller {
             _ => return self.poll_cards(links),
         };
         let mut batch = Entries::new();
-        let completions = card.poll(&mut batch);
-        if !completions.lone().is_some_and(|lone| hand_out(links, lone)) {
-            if completions.is_empty() {
-                return false;
-            }
+        let completions = card.queue.poll(&mut batch);
+        if completions.lone().is_some_and(|lone| hand_out_plain(links, lone)) {
+            return true;
+        }
+        unlikely();
+        let has_found = !completions.is_empty();
+        if has_found {
             hand_out_all(links, completions, card, &mut self.early);
         }
-        true
+        has_found | (card.has_retiring() && self.poll_cards(links))
     }
 
     fn poll_while_resting(&mut self, links: &mut impl Links) -> bool {

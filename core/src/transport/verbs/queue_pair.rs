@@ -8,7 +8,7 @@
 //!
 //! ```text
 //! 64                 44          25         24                                 0
-//! | connection index | nonce     | receive  | receive's or request's number    |
+//! | connection index | nonce     | sending  | receive's or request's number    |
 //! ```
 //!
 //! The nonce tells this queue pair from earlier ones with the same index.
@@ -18,7 +18,7 @@ use std::sync::{Arc, Once};
 use std::{mem, ptr};
 
 use super::cm::{CmId, REMOVED};
-use super::completions::{Completion, CompletionQueue, RECEIVE};
+use super::completions::{Completion, CompletionQueue, SENDING};
 use super::device::{Domain, pinning_error};
 use super::request::{KeyedAddress, Request, Verb};
 use super::sys::{self, ibv_send_flags as flags, status};
@@ -27,8 +27,8 @@ use crate::transport::Errand;
 use crate::wire::Violation;
 use crate::{CloseReason, ConnId, Error, Result};
 
-/// One request in this many asks for a completion. Fewer would save a little of the card's work,
-/// and need as many more slots in every send queue.
+/// One request in this many asks for a completion, unless [`QueuePair::signal_every`] says otherwise.
+/// Fewer would save a little of the card's work, and need as many more slots in every send queue.
 pub(super) const SIGNAL_EVERY: usize = 16;
 /// Tried in turn after the wish, since no attribute says what a card takes.
 const SMALLER_INLINE: [u32; 4] = [124, 80, 48, 0];
@@ -39,7 +39,7 @@ const LONG_CHAIN: usize = 32;
 /// complete while TCP still has them.
 const SIW_SHARES_PAGES: usize = 4096;
 
-const NUMBER: u64 = RECEIVE - 1;
+const NUMBER: u64 = SENDING - 1;
 const NONCE_SHIFT: u32 = 25;
 const INDEX_SHIFT: u32 = 64 - ConnId::INDEX_BITS;
 
@@ -78,7 +78,9 @@ pub(crate) struct QueuePair {
     /// Requests posted to the send queue, and those known to have completed.
     posted: u64,
     retired: u64,
-    last_signalled: u64,
+    /// The request that is to be signalled if no earlier one is, and how many lie between two such.
+    next_signal: u64,
+    signal_period: u64,
     /// `posted` may reach this. It stays there after a failure, and while sends are withheld.
     limit: u64,
     /// The slots that wait for [`allow_sends`](Self::allow_sends).
@@ -89,6 +91,7 @@ pub(crate) struct QueuePair {
     /// The first `staged` count as posted, and wait for [`submit`](Self::submit).
     chain: Vec<Request>,
     staged: usize,
+    /// For unsignalled SENDs. Only a failure brings their id back, so it has no number.
     inline_send: Request,
     failure: Option<CloseReason>,
     id: Arc<CmId>,
@@ -129,6 +132,9 @@ impl QueuePair {
         let (qp, max_inline) =
             created.map_err(|cause| pinning_error("create a queue pair", sends * 256, cause))?;
         let nonce = next_serial() << NONCE_SHIFT & ((1 << INDEX_SHIFT) - 1);
+        let (owner, mut inline_send) = ((index as u64) << INDEX_SHIFT | nonce, Request::new());
+        (inline_send.raw.wr_id, inline_send.raw.send_flags) =
+            (owner | SENDING, flags::IBV_SEND_INLINE.0);
         // SAFETY: the queue pair is valid, and so is its context.
         let provider = unsafe { &(*(*qp).context).ops };
         Ok(Self {
@@ -136,17 +142,18 @@ impl QueuePair {
             post_send: provider.post_send.expect("every provider can post"),
             post_recv: provider.post_recv.expect("every provider can post"),
             refused: (ptr::null_mut(), ptr::null_mut()),
-            owner: (index as u64) << INDEX_SHIFT | nonce,
+            owner,
             posted: 0,
             retired: 0,
-            last_signalled: 0,
+            next_signal: SIGNAL_EVERY as u64,
+            signal_period: SIGNAL_EVERY as u64,
             limit: sends as u64,
             withheld: 0,
             max_inline,
             signalled_len: if domain.is_iwarp { SIW_SHARES_PAGES } else { usize::MAX },
             chain: std::iter::repeat_with(Request::new).take(SHORT_CHAIN).collect(),
             staged: 0,
-            inline_send: Request::new(),
+            inline_send,
             failure: None,
             id: id.clone(),
             destruction: Arc::new(Once::new()),
@@ -155,6 +162,13 @@ impl QueuePair {
 
     pub(super) fn allow_long_chains(&mut self) {
         self.chain.resize_with(LONG_CHAIN, Request::new);
+    }
+
+    /// Signals one request in so many. That must leave room in the send queue for any one request that
+    /// its owner may wait to post.
+    pub(super) fn signal_every(&mut self, requests: usize) {
+        self.signal_period = requests as u64;
+        self.next_signal = self.next_signal.min(self.posted + self.signal_period);
     }
 
     /// The requests that can be posted now. A failed queue pair takes none.
@@ -215,7 +229,7 @@ impl QueuePair {
 
     /// What a receive's request must carry for its [arrival](Self::arrival) to give this number.
     pub(super) fn receive_id(&self, number: usize) -> u64 {
-        self.owner | RECEIVE | number as u64
+        self.owner | number as u64
     }
 
     /// Does nothing after a failure.
@@ -240,12 +254,12 @@ impl QueuePair {
     fn take_slot(&mut self, signal: bool) -> (u64, u32) {
         assert!(self.free_slots() > 0, "the send queue would overflow");
         self.posted += 1;
-        let is_signalled = signal || self.posted - self.last_signalled >= SIGNAL_EVERY as u64;
+        let is_signalled = signal || self.posted >= self.next_signal;
         if is_signalled {
-            self.last_signalled = self.posted;
+            self.next_signal = self.posted + self.signal_period;
         }
         (
-            self.owner | self.posted & NUMBER,
+            self.owner | SENDING | self.posted & NUMBER,
             if is_signalled { flags::IBV_SEND_SIGNALED.0 } else { 0 },
         )
     }
@@ -284,7 +298,7 @@ impl QueuePair {
     pub(super) fn signal_staged(&mut self) {
         if let Some(last) = self.chain[..self.staged].last_mut() {
             last.raw.send_flags |= flags::IBV_SEND_SIGNALED.0;
-            self.last_signalled = self.posted;
+            self.next_signal = self.posted + self.signal_period;
         }
     }
 
@@ -303,11 +317,21 @@ impl QueuePair {
             several => Request::chain(several),
         };
         if self.failure.is_none() {
-            // SAFETY: the queue pair is valid and has the slots, and `stage` was vouched the bytes.
-            let code = unsafe { (self.post_send)(self.qp, first, &raw mut self.refused.0) };
-            if code != 0 {
-                self.fail_post(code);
-            }
+            // SAFETY: the chain has taken its slots, and `stage` was vouched the bytes.
+            unsafe { self.post_chain(first) };
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `first` must begin a valid chain, whose requests have slots and name bytes as for
+    /// [`stage`](Self::stage), or go inline. The queue pair must not have failed.
+    #[inline(always)]
+    unsafe fn post_chain(&mut self, first: *mut sys::ibv_send_wr) {
+        // SAFETY: a queue pair that has not failed is valid, and the caller vouches for the rest.
+        let code = unsafe { (self.post_send)(self.qp, first, &raw mut self.refused.0) };
+        if code != 0 {
+            self.fail_post(code);
         }
     }
 
@@ -329,25 +353,43 @@ impl QueuePair {
         self.submit_staged();
     }
 
+    /// All that was staged must have been submitted.
     #[inline(always)]
     pub(super) fn can_send_inline(&self, len: usize) -> bool {
-        len <= self.max_inline && self.free_slots() > 0 && self.staged == 0
+        debug_assert_eq!(self.staged, 0, "it would pass requests that are staged");
+        len <= self.max_inline && self.free_slots() > 0
     }
 
-    /// Posts a SEND whose bytes are copied now. Needs [`can_send_inline`](Self::can_send_inline).
+    /// Posts a signalled SEND or WRITE whose bytes are copied now. Needs [`can_send_inline`](Self::can_send_inline).
+    #[inline(always)]
+    pub(super) fn post_inline(&mut self, verb: Verb, bytes: &[u8]) {
+        assert!(verb.carries_data() && self.staged == 0 && self.can_send_inline(bytes.len()));
+        let ((id, signal), request) = (self.take_slot(true), &mut self.chain[0]);
+        request.set_verb(verb);
+        (request.raw.wr_id, request.raw.send_flags) = (id, signal | flags::IBV_SEND_INLINE.0);
+        request.raw.next = ptr::null_mut();
+        let request = request.with_bytes(bytes);
+        // SAFETY: a failed queue pair would have had no slot, and the bytes go inline.
+        unsafe { self.post_chain(request) };
+    }
+
+    /// The same for a SEND that is signalled only if that is due.
     #[inline(always)]
     pub(super) fn send_inline(&mut self, bytes: &[u8]) {
         assert!(self.can_send_inline(bytes.len()));
-        let ((id, signal), request) = (self.take_slot(false), &mut self.inline_send);
-        (request.raw.wr_id, request.raw.send_flags) = (id, signal | flags::IBV_SEND_INLINE.0);
-        request.entry.addr = bytes.as_ptr().expose_provenance() as u64;
-        request.entry.length = bytes.len() as u32;
-        let request = request.link(ptr::null_mut());
-        // SAFETY: the queue pair is valid and has a free slot, and the bytes are read during the call.
-        let code = unsafe { (self.post_send)(self.qp, request, &raw mut self.refused.0) };
-        if code != 0 {
-            self.fail_post(code);
+        if self.posted + 1 >= self.next_signal {
+            return self.send_signalled(bytes);
         }
+        self.posted += 1;
+        let request = self.inline_send.with_bytes(bytes);
+        // SAFETY: as above.
+        unsafe { self.post_chain(request) };
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_signalled(&mut self, bytes: &[u8]) {
+        self.post_inline(Verb::Send, bytes);
     }
 
     /// Posts an empty WRITE, which the peer's card acknowledges without its program.
@@ -358,12 +400,18 @@ impl QueuePair {
         unsafe { self.post(Verb::Write(nowhere), registered, 0, true) };
     }
 
+    /// The number of the receive that has completed. Any other request's is above all such numbers.
+    #[inline(always)]
+    pub(super) fn receive_number(&self, completion: Completion<'_>) -> usize {
+        (completion.id() ^ self.owner) as usize
+    }
+
     /// The receive's number, if the completion says that something has arrived.
     #[inline(always)]
     pub(super) fn arrival(&self, completion: Completion<'_>) -> Option<usize> {
-        let number = completion.id().wrapping_sub(self.owner).wrapping_sub(RECEIVE);
+        let number = self.receive_number(completion);
         let is_success = completion.status() == sys::ibv_wc_status::IBV_WC_SUCCESS;
-        (number <= NUMBER && is_success).then_some(number as usize)
+        (number <= NUMBER as usize && is_success).then_some(number)
     }
 
     /// Accounts for a completion. Returns the receive's number if something has arrived.

@@ -101,8 +101,13 @@ impl Receives {
 
     #[inline(always)]
     fn slot(&self, number: usize) -> *mut Slot {
-        assert!(number < self.slots.len());
+        assert!(self.has_slot(number));
         self.slots.cast::<Slot>().as_ptr().wrapping_add(number)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_slot(&self, number: usize) -> bool {
+        number < self.slots.len()
     }
 
     pub(super) fn is_deep(&self) -> bool {
@@ -312,11 +317,9 @@ impl Receives {
     /// Leaves only the last `len` bytes of it.
     #[inline(always)]
     pub(super) fn leave_unread(&mut self, len: usize) {
-        // With no way to panic, the receive loop's guard stays in registers.
         let unread = self.unread();
-        if let Some(read) = unread.len().checked_sub(len) {
-            self.oldest.unread = unread[read..].into();
-        }
+        let read = unread.len().checked_sub(len).expect("frames are left in their own packet");
+        self.oldest.unread = unread[read..].into();
     }
 
     /// Moves on if the oldest packet has been read to its end.

@@ -103,6 +103,14 @@ impl Request {
         &raw mut self.raw
     }
 
+    /// The same for an inline request, whose bytes need no key. Its link to the next stays as it is.
+    #[inline(always)]
+    pub(super) fn with_bytes(&mut self, bytes: &[u8]) -> *mut sys::ibv_send_wr {
+        self.entry.addr = bytes.as_ptr().expose_provenance() as u64;
+        self.entry.length = bytes.len() as u32;
+        self.link(self.raw.next)
+    }
+
     /// Links them in order, and gives the first.
     #[inline(always)]
     pub(super) fn chain(requests: &mut [Self]) -> *mut sys::ibv_send_wr {

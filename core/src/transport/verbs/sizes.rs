@@ -9,6 +9,8 @@ use crate::wire::hello::HelloPacket;
 pub(super) const CONTROL_SLOTS: usize = 4;
 /// Requests that a transfer can post together, whatever else its queue keeps room for.
 const LEAST_CHAIN: usize = 16;
+/// By then a completion costs each packet under three instructions.
+const LONGEST_SIGNAL_PERIOD: usize = 64;
 /// So many of an endpoint's connections on a card get the configured sizes. With the rest lean, a
 /// thousand fit in the completion queue, and in 64 MiB.
 const ROOMY_CONNECTIONS: usize = 32;
@@ -71,6 +73,15 @@ impl Sizes {
     pub(super) fn send_slots(self) -> usize {
         let work = if self.is_lean { LEAST_CHAIN } else { self.operations + SIGNAL_EVERY };
         self.credits + work + CONTROL_SLOTS
+    }
+
+    /// Until a connection has a peer's window to work on, its operations' slots can hold unsignalled packets.
+    pub(super) fn signal_period_without_operations(self) -> usize {
+        if self.is_lean {
+            SIGNAL_EVERY
+        } else {
+            (self.operations + SIGNAL_EVERY).min(LONGEST_SIGNAL_PERIOD)
+        }
     }
 
     /// Both sizes of receive are posted while a window changes.

@@ -7,6 +7,7 @@ mod waking;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sidelane_mempool::{Mapping, Pool};
 
@@ -22,6 +23,7 @@ use super::ring::{FrameShape, FrameWord, Likeness, Reader, Writer};
 use super::segment::{self, Segment, WatchedWord};
 use super::sleep::{SleepFlag, SleepWatch};
 use super::socket::{Doorbells, Socket};
+use super::volley::Volley;
 use crate::base::unlikely;
 use crate::memory::{CPU_ATOMICS, PoolId, Tab, Transfer};
 use crate::stats::{ConnMeters, QueueProbe};
@@ -59,6 +61,7 @@ pub(crate) struct Link {
     /// Whether the last frame read was written in a burst.
     is_in_burst: bool,
     pace: Pace,
+    volley: Volley,
     sleep_watch: SleepWatch,
     /// As in [`Half`].
     scratch: Option<Box<Segment>>,
@@ -135,6 +138,7 @@ impl Link {
             expected: Likeness::NONE,
             is_in_burst: false,
             pace: Pace::default(),
+            volley: Volley::new(offer.local.polls_on.load(Relaxed)),
             sleep_watch: SleepWatch::default(),
             scratch: scratch.map(Box::new),
             details: Box::new(details),
@@ -163,6 +167,7 @@ impl Link {
             return Err(frame::TOO_LONG);
         }
         (self.kind, self.shape, self.expected) = (frame.kind, shape, Likeness::NONE);
+        self.volley.on_unlike_frame(frame);
         if let Some(scratch) = &mut self.scratch {
             scratch.copy_frame(&self.theirs, word.position, frame);
         } else if WORD + frame.content_len() > 2 * LINE {
@@ -201,8 +206,8 @@ impl transport::Link for Link {
     type Frames<'a> = Frames<'a>;
 
     #[inline(always)]
-    fn of(link: &mut AnyLink) -> Option<&mut Self> {
-        if let AnyLink::Shm(link) = link { Some(link) } else { None }
+    fn of(slot: &mut Option<AnyLink>) -> Option<&mut Self> {
+        if let Some(AnyLink::Shm(link)) = slot { Some(link) } else { None }
     }
 
     #[inline(always)]
@@ -225,6 +230,7 @@ impl transport::Link for Link {
     #[inline(always)]
     fn flush(&mut self) {
         if let Some(written) = self.writer.end_burst() {
+            self.volley.on_flush(written);
             self.take_lines_back(written);
         }
         if self.sleep_watch.end_burst() {
@@ -292,10 +298,18 @@ impl transport::Link for Link {
     }
 
     #[inline(always)]
+    fn has_more_for_turn(&mut self) -> bool {
+        !self.volley.ends_turn() && self.has_frame()
+    }
+
+    #[inline(always)]
     fn frames(&mut self) -> Result<Option<Frames<'_>>, Violation> {
         let word = self.reader.look(&self.theirs);
         // A peer can write any word, so one that is not trusted must not get by on that alone.
         let source = if word.is_like(self.expected) && self.scratch.is_none() {
+            if self.volley.on_like_frame() {
+                self.ours.prefetch_for_writing::<1>(self.writer.position());
+            }
             &self.theirs
         } else if word.is_frame() {
             unlikely();
@@ -331,6 +345,7 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn found_nothing(&mut self) {
+        self.volley.found_nothing();
         self.pace.found_nothing(self.reader.position());
     }
 
@@ -517,7 +532,9 @@ impl transport::Link for Link {
 
     #[inline]
     fn has_unreported_work(&self) -> bool {
-        self.details.lent.has_returns(&self.theirs) || !self.details.transfers.is_empty()
+        self.details.lent.has_returns(&self.theirs)
+            || self.has_operations()
+            || !self.details.transfers.is_empty()
     }
 
     fn ask_to_knock(&mut self) {

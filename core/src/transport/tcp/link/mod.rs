@@ -129,8 +129,8 @@ impl transport::Link for Link {
     type Frames<'a> = Frames<'a>;
 
     #[inline(always)]
-    fn of(link: &mut AnyLink) -> Option<&mut Self> {
-        if let AnyLink::Tcp(link) = link { Some(link) } else { None }
+    fn of(slot: &mut Option<AnyLink>) -> Option<&mut Self> {
+        if let Some(AnyLink::Tcp(link)) = slot { Some(link) } else { None }
     }
 
     #[inline(never)]

@@ -1,23 +1,23 @@
 //! A connection's data path over verbs.
 
+mod completing;
+mod operations;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use sidelane_mempool::Pool;
 
 use super::card::Granted;
-use super::completions::Completion;
 use super::credit::Credit;
 use super::frames::Frames;
 use super::heartbeat::Heartbeat;
 use super::inbox::Inbox;
-use super::landing::Reader;
 use super::operation::PostedOperation;
 use super::outbox::{Haste, Outbox};
-use super::packet::{Flags, HEADER, Header};
+use super::packet::Flags;
 use super::packet_queue::PacketQueue;
-use super::receives::Keep;
+use super::queue_pair::SIGNAL_EVERY;
 use super::request::KeyedAddress;
 use super::transfers::Transfers;
 use crate::base::{millis, unlikely};
@@ -28,6 +28,7 @@ use crate::wire::frame::{self, Frame, Grant, Loan};
 use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, ConnId, Error, Outcome, Result, Rights, SharedBuf, Window};
+pub(super) use completing::Due;
 
 bitflags::bitflags! {
     /// Why the next frame is not to leave at once.
@@ -49,6 +50,8 @@ pub(crate) struct Link {
     operations: VecDeque<PostedOperation>,
     /// The newest of them is not wholly staged. Packets wait for it, so that they arrive after it.
     is_operation_waiting: bool,
+    /// A request has completed since they were last looked at.
+    may_have_results: bool,
     /// So many of the oldest were reported as interrupted, and keep their buffers.
     abandoned: usize,
     started: usize,
@@ -74,6 +77,7 @@ impl Link {
             holds: Holds::empty(),
             operations: VecDeque::new(),
             is_operation_waiting: false,
+            may_have_results: false,
             abandoned: 0,
             started: 0,
             transfers: Transfers::default(),
@@ -89,6 +93,7 @@ impl Link {
         let most = self.local.settings.operations;
         self.operations.reserve(most.saturating_sub(self.operations.len()));
         self.packets.qp.allow_long_chains();
+        self.packets.qp.signal_every(SIGNAL_EVERY);
     }
 
     /// On iWARP, a server may send nothing before its client has. So a client sends a header alone,
@@ -98,57 +103,6 @@ impl Link {
             true => self.post_header(),
             false => self.packets.qp.withhold_sends(),
         }
-    }
-
-    /// Says whether the link needs tending, as it does not for a packet of small frames.
-    #[inline(always)]
-    pub(super) fn complete(&mut self, completion: Completion<'_>) -> bool {
-        let Some(number) = self.packets.qp.arrival(completion) else {
-            unlikely();
-            return self.complete_request(completion);
-        };
-        let Some(len) = completion.sent_len() else {
-            unlikely();
-            return self.take_other_packet(number, 0);
-        };
-        let take = |packet: &[u8]| {
-            self.outbox.take_credits(Header::plain_credits(packet).ok_or(())?).map_err(drop)?;
-            Ok::<_, ()>(Keep::Frames)
-        };
-        match self.packets.receives.arrive(number, len, take) {
-            Ok(()) => self.holds.contains(Holds::BACKLOG) || self.outbox.has_loans(),
-            Err(()) => {
-                unlikely();
-                self.take_other_packet(number, len)
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn complete_request(&mut self, completion: Completion<'_>) -> bool {
-        self.packets.complete(completion);
-        self.outbox.recycle(&self.packets);
-        !self.operations.is_empty() || self.needs_tending() || self.transfers.get(0).is_some()
-    }
-
-    #[inline(never)]
-    fn take_other_packet(&mut self, number: usize, len: usize) -> bool {
-        let header = self.inbox.arrive(&mut self.packets, number, len);
-        if let Err(violation) =
-            header.and_then(|header| self.outbox.take_header(&self.packets, header))
-        {
-            self.packets.qp.fail_for(violation);
-        }
-        self.note_backlog();
-        len == HEADER && self.packets.qp.allow_sends() || self.needs_tending()
-    }
-
-    fn needs_tending(&self) -> bool {
-        self.inbox.has_loans()
-            || self.inbox.may_be_urgent()
-            || self.outbox.has_unposted()
-            || self.outbox.has_returns()
-            || self.packets.qp.failure().is_some()
     }
 
     /// The first frame since a flush leaves at once.
@@ -176,13 +130,6 @@ impl Link {
     fn turn_to_next_packet(&mut self, body_len: usize) {
         self.outbox.open_for(&self.packets, body_len, self.holds.contains(Holds::BURST));
         self.post(Haste::WhenFull);
-    }
-
-    fn stage_newest_operation(&mut self) {
-        let newest = self.operations.back_mut();
-        self.is_operation_waiting =
-            newest.is_some_and(|newest| !newest.stage(&mut self.packets, Reader::Operation));
-        self.note_backlog();
     }
 
     #[inline(always)]
@@ -241,8 +188,8 @@ impl transport::Link for Link {
     type Frames<'a> = Frames<'a>;
 
     #[inline(always)]
-    fn of(link: &mut AnyLink) -> Option<&mut Self> {
-        if let AnyLink::Verbs(link) = link { Some(link) } else { None }
+    fn of(slot: &mut Option<AnyLink>) -> Option<&mut Self> {
+        if let Some(AnyLink::Verbs(link)) = slot { Some(link) } else { None }
     }
 
     #[inline(always)]
@@ -381,24 +328,14 @@ impl transport::Link for Link {
         Ok(())
     }
 
+    #[inline]
     fn can_start(&self) -> bool {
         self.operations.len() < self.local.settings.operations && !self.is_operation_waiting
     }
 
-    fn start(&mut self, Operation { token, key, offset, action, notice }: Operation) {
-        // Frames that were sent earlier go first, if they have credit.
-        self.stage(Haste::Now);
-        let remote = KeyedAddress { address: key.address, key: key.rkey }.plus(offset);
-        let mut operation = PostedOperation::new(action, remote, self.started);
-        (operation.token, operation.started_at) =
-            (token, self.local.now_ms.load(Ordering::Relaxed));
-        self.operations.push_back(operation);
-        self.started += 1;
-        self.stage_newest_operation();
-        if let Some(notice) = notice {
-            self.put(frame::NOTIFY, &[], &notice.to_le_bytes());
-        }
-        self.packets.qp.submit();
+    #[inline(always)]
+    fn start(&mut self, operation: Operation) {
+        self.post_operation(operation);
     }
 
     #[inline]
@@ -408,16 +345,17 @@ impl transport::Link for Link {
 
     #[inline(always)]
     fn take_done(&mut self, pool: &mut Pool) -> Option<(u64, Result<Outcome>)> {
-        let token = self.operations.get(self.abandoned)?.token;
+        let recycle = |buf| pool.recycle(buf);
         if self.abandoned == 0
-            && let Some(outcome) =
-                PostedOperation::take_if_complete(&mut self.operations, &self.packets, |buf| {
-                    pool.recycle(buf)
-                })
+            && let Some((token, outcome)) =
+                PostedOperation::take_if_complete(&mut self.operations, &self.packets, recycle)
         {
+            self.may_have_results &= !self.operations.is_empty();
             return Some((token, Ok(outcome)));
         }
+        self.may_have_results = false;
         self.packets.qp.failure()?;
+        let token = self.operations.get(self.abandoned)?.token;
         self.abandoned += 1;
         Some((token, Err(Error::Interrupted)))
     }
@@ -474,8 +412,17 @@ impl transport::Link for Link {
         self.inbox.has_loans() || self.outbox.has_returns()
     }
 
+    #[inline(always)]
+    fn shows_what_it_awaits(&self) -> bool {
+        !self.inbox.has_loans()
+            && !self.holds.contains(Holds::BACKLOG)
+            && self.transfers.get(0).is_none()
+            && self.packets.qp.failure().is_none()
+    }
+
+    #[inline]
     fn has_unreported_work(&self) -> bool {
-        self.outbox.has_returns()
+        self.may_have_results || self.outbox.has_returns()
     }
 
     fn needs_ticks(&self) -> bool {
@@ -500,7 +447,9 @@ impl transport::Link for Link {
         let finished = self.packets.receives.finished();
         self.inbox.post_receives(&mut self.packets, finished);
         // A packet that waits to be filled would keep a shared buffer for as long as the peer is frozen.
-        self.post(Haste::Now);
+        if self.outbox.has_unposted() || self.is_operation_waiting {
+            self.post(Haste::Now);
+        }
         if self.inbox.next.credits > 0 || self.inbox.is_urgent() {
             self.post_header();
         }
