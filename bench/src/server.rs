@@ -231,7 +231,7 @@ impl Handler for Server {
                 && session.has_write(session.received + 1)
             {
                 session.received += 1;
-                session.answer_write(cx);
+                session.answer(cx);
                 work += 1;
             }
         }
@@ -261,28 +261,6 @@ impl Session {
         self.answer(endpoint);
     }
 
-    /// Answers the write that has just landed.
-    #[inline(never)]
-    fn answer_write(&mut self, endpoint: &mut Endpoint) {
-        match self.write(endpoint, self.answered + 1) {
-            Ok(()) => self.answered += 1,
-            Err(_) => self.answer(endpoint),
-        }
-    }
-
-    #[inline(always)]
-    fn write(&self, endpoint: &mut Endpoint, sequence: u64) -> sidelane::Result<()> {
-        let Some(window) = &self.client_window else { return Err(Error::Revoked) };
-        let place = (window, self.terms.slot(sequence));
-        write_payload(
-            endpoint,
-            place,
-            self.pattern,
-            sequence,
-            self.terms.notifies(self.terms.client_sleeps),
-        )
-    }
-
     /// Sends what is owed, or as much of it as there is room for.
     fn answer(&mut self, endpoint: &mut Endpoint) {
         match self.try_answer(endpoint) {
@@ -298,7 +276,11 @@ impl Session {
                 (Op::Send, Mode::Latency, _) => {
                     send_payload(endpoint, self.conn, &self.pattern, sequence)?
                 }
-                (Op::Write, Mode::Latency, Some(_)) => self.write(endpoint, sequence)?,
+                (Op::Write, Mode::Latency, Some(window)) => {
+                    let place = (window, self.terms.slot(sequence));
+                    let notifies = self.terms.notifies(self.terms.client_sleeps);
+                    write_payload(endpoint, place, self.pattern, sequence, notifies)?
+                }
                 (Op::Call, ..) if !self.unanswered.is_empty() => {
                     let encode = encoder(&self.pattern, sequence);
                     endpoint.respond_with(self.unanswered[0], self.pattern.size, encode)?;

@@ -245,6 +245,7 @@ fn take_seat(
 /// Inlined, so that the work lies in the loop's own frame and needs no register to point to it.
 #[inline(always)]
 fn run(mut work: impl Work, plan: &WorkerPlan, shares_core: bool, stopper: &Stopper) {
+    // The flag is found once, which spares each turn a load.
     let (mut idler, stop_requested) = (Idler::new(plan.idle, plan.spin_for), &stopper.0.requested);
     loop {
         let done = work.turn();

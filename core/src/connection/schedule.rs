@@ -382,10 +382,7 @@ impl Links for Connections {
 
     #[inline]
     fn with_tab<L: Link>(&mut self, index: usize) -> Option<(&mut L, Tab<'_>)> {
-        let conn = self.slots.get_mut(index)?;
-        let is_peer_lost = conn.is_lost();
-        let tab = Tab { account: &mut self.account, holdings: &conn.holdings, is_peer_lost };
-        Some((L::of(&mut conn.link)?, tab))
+        self.slots.get_mut(index)?.with_tab(&mut self.account)
     }
 
     fn each_unarmed<L: Link>(&mut self, mut visit: impl FnMut(&mut L)) {
@@ -409,6 +406,7 @@ impl Links for Connections {
     #[inline(always)]
     fn get_awake<L: Link>(&mut self, index: usize) -> Option<&mut L> {
         let conn = self.slots.get_mut(index)?;
+        // Only a hot connection is sendable.
         if conn.is_sendable() && !conn.marks.is_attentive { L::of(&mut conn.link) } else { None }
     }
 

@@ -7,7 +7,7 @@ use sidelane_mempool::Pool;
 use super::phase::Phase;
 use super::{Connection, Connections, Event, Handler, Host};
 use crate::memory::{Account, Tab};
-use crate::transport::{Link, Operation, dispatch};
+use crate::transport::{Link, OneSided, Operation, dispatch};
 use crate::{CloseReason, ConnId, Outcome, Result};
 
 type Events = VecDeque<Event<'static>>;
@@ -85,13 +85,8 @@ fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
     // It counts as having chores until the end shows otherwise, whatever is lent meanwhile.
     conn.marks.attend();
     conn.marks.is_due = false;
-    let is_peer_lost = conn.is_lost();
-    let Some(link) = L::of(&mut conn.link) else { return };
-    let outcome = link.tend(&mut Tab {
-        account: &mut connections.account,
-        holdings: &conn.holdings,
-        is_peer_lost,
-    });
+    let Some((link, mut tab)) = conn.with_tab::<L>(&mut connections.account) else { return };
+    let outcome = link.tend(&mut tab);
     let has_one_sided_work = link.has_operations() || link.transfer(0).is_some();
     if let Phase::Lingering = conn.state().phase {
         return connections.linger(index);
@@ -133,6 +128,16 @@ fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
 }
 
 impl Connection {
+    /// Its link, if that is of this transport, and its part of the account.
+    #[inline(always)]
+    pub(super) fn with_tab<'a, L: Link>(
+        &'a mut self,
+        account: &'a mut Account,
+    ) -> Option<(&'a mut L, Tab<'a>)> {
+        let tab = Tab { account, holdings: &self.holdings, is_peer_lost: self.is_lost() };
+        Some((L::of(&mut self.link)?, tab))
+    }
+
     /// Whether a layer has something for the peer, and may still send it.
     #[inline(always)]
     pub(super) fn owes_layer(&self) -> bool {

@@ -6,7 +6,7 @@ use crate::Event;
 use crate::base::MAX_MESSAGE;
 use crate::connection::{Connections, Wants};
 use crate::memory::{Direction, Transfer, check_range, check_word};
-use crate::transport::{Action, Link, Operation, dispatch};
+use crate::transport::{Action, OneSided, Operation, dispatch};
 use crate::{
     Buf, ConnId, Direct, Error, Payload, Piece, Refused, RemoteWindow, Result, Rights, Window,
 };

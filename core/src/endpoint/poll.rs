@@ -10,7 +10,7 @@ use sidelane_polling::Doorbell;
 
 use super::Endpoint;
 use crate::base::{WAIT_BATCH, unlikely, wait};
-use crate::connection::{Connections, Handler, Host, LastCall};
+use crate::connection::{Connections, Handler, Host, LastCall, serve_hot};
 use crate::control::Notice;
 use crate::transport::{Poller, Update, each_poller};
 use crate::wire::Violation;
@@ -94,7 +94,7 @@ impl Endpoint {
         }
         each_poller!(self.pollers, poller => poller.poll(&mut self.connections));
         self.emit_queued(handler, &mut work);
-        self.serve_hot(id, handler, &mut work);
+        serve_hot(self, id, handler, &mut work);
         self.connections.rotate(work);
         self.connections.rest(|connections| {
             let mut has_found = false;

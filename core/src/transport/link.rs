@@ -2,21 +2,19 @@
 
 use std::sync::Arc;
 
-use sidelane_mempool::{Mapping, Pool};
-
-use super::{AnyLink, Invitation, WatchedWord};
-use crate::memory::{Charged, PoolId, Shortage, Tab, Transfer};
+use super::{AnyLink, Invitation, OneSided, WatchedWord};
+use crate::memory::{Charged, PoolId, Shortage, Tab};
 use crate::stats::{ConnMeters, QueueProbe};
-use crate::wire::frame::{self, Frame, Grant, Incoming, Loan};
+use crate::wire::Violation;
+use crate::wire::frame::{self, Frame, Incoming, Loan};
 use crate::wire::tag::Tag;
-use crate::wire::{Violation, WindowKey};
-use crate::{Buf, CloseReason, Error, Result, Rights, SharedBuf, Window};
+use crate::{CloseReason, Result, SharedBuf};
 
 /// Carries frames in order, and owns each buffer for as long as a peer or a card can touch it.
 ///
 /// It belongs to its endpoint's worker, so it must not block. It hands what might to the
 /// [courier](super::Courier). A method with a body is for what only some transports need.
-pub(crate) trait Link: Send {
+pub(crate) trait Link: OneSided + Send {
     type Frames<'a>: Frames<'a>
     where
         Self: Sized + 'a;
@@ -154,57 +152,6 @@ pub(crate) trait Link: Send {
         Err(frame::UNKNOWN_KIND)
     }
 
-    // One-sided work on the peer's windows.
-
-    /// Says whether a window that the peer has granted can be used yet.
-    fn take_grant(&mut self, grant: &Grant) -> Result<bool, Violation>;
-
-    /// Fails if only the transport knows that the operation would.
-    fn check_access(&self, key: &WindowKey, right: Rights) -> Result<()>;
-
-    fn can_start(&self) -> bool;
-
-    /// Needs [`can_start`](Self::can_start), and for a notice [`has_room`](Self::has_room).
-    fn start(&mut self, operation: Operation);
-
-    fn has_operations(&self) -> bool;
-
-    /// The oldest operation's token and result, if it has ended. A write's buffer is recycled.
-    fn take_done(&mut self, pool: &mut Pool) -> Option<(u64, Result<Outcome>)>;
-
-    fn begin_transfer(&mut self, transfer: Transfer);
-
-    /// The scattered transfers that have no result yet, oldest first.
-    fn transfer(&self, at: usize) -> Option<&Transfer>;
-
-    /// Moves those on, and gives the oldest one's token and result if it has ended.
-    fn advance_transfers(&mut self) -> Option<(u64, Result<()>)>;
-
-    /// The memory of a peer's window, for any thread to use.
-    fn map_window(&self, _key: &WindowKey) -> Result<Arc<Mapping>> {
-        Err(Error::Denied("only a same-host peer's window can be reached directly"))
-    }
-
-    // Our windows.
-
-    /// Fails if this transport cannot open the window, and otherwise binds its atomics.
-    fn prepare_grant(&self, window: &Window) -> Result<()>;
-
-    /// Opens the window to the peer, and tells it. Needs [`has_room`](Self::has_room).
-    fn grant(&mut self, header: &[u8], grant: Grant, window: &Window);
-
-    /// Closes a slot's window at once, if that is not left to [`Setup::withdraw`](super::Setup::withdraw).
-    fn withdraw(&mut self, _slot: u8) {}
-
-    /// Has the peer let go of the memory of a withdrawn grant, if it keeps that for the next one.
-    /// `generation` is newer than every grant so far.
-    fn recall_memory(&mut self, _slot: u8, _generation: u32, _version: u8) {}
-
-    /// Whether the peer may still be changing the window of a withdrawn grant.
-    fn is_being_changed(&self, _generation: u32) -> bool {
-        false
-    }
-
     // Chores.
 
     /// Takes back loans and starts fetches.
@@ -214,14 +161,14 @@ pub(crate) trait Link: Send {
     fn is_waiting(&self) -> bool;
 
     /// Whether it waits for nothing but its loans and operations. When it [has work](Self::has_unreported_work),
-    /// [`reclaim`](Self::reclaim) and [`take_done`](Self::take_done) are then all the tending that it needs.
+    /// [`reclaim`](Self::reclaim) and [`take_done`](OneSided::take_done) are then all the tending that it needs.
     #[inline]
     fn shows_what_it_awaits(&self) -> bool {
         false
     }
 
     /// Whether it has something to do besides frames. It is asked while the link [waits](Self::is_waiting),
-    /// after a [`start`](Self::start), and once its poller has [noted results](super::Links::note_results).
+    /// after a [`start`](OneSided::start), and once its poller has [noted results](super::Links::note_results).
     fn has_unreported_work(&self) -> bool {
         false
     }
@@ -302,35 +249,6 @@ pub(crate) trait Frames<'a> {
 
     /// Whether a valid frame of the same kind follows the one stepped past, and is now current.
     fn has_another(&mut self) -> bool;
-}
-
-/// A one-sided operation whose range and rights have been checked against its key.
-pub(crate) struct Operation {
-    pub(crate) token: u64,
-    pub(crate) key: WindowKey,
-    pub(crate) offset: usize,
-    pub(crate) action: Action,
-    /// What to tell the peer once a write has landed.
-    pub(crate) notice: Option<u32>,
-}
-
-pub(crate) enum Action {
-    Read(Buf),
-    Write(SharedBuf),
-    CompareSwap { expected: u64, new: u64 },
-    FetchAdd(u64),
-}
-
-/// What a one-sided operation came to.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Outcome {
-    /// A read has filled its buffer.
-    Read(Buf),
-    /// A write has reached the peer.
-    Written,
-    /// The value that an atomic operation found.
-    Previous(u64),
 }
 
 /// The bytes of a large message.

@@ -4,7 +4,7 @@
 //! | --- | --- | --- | --- |
 //! | [`Setup`] | Process | The control thread | Listening, dialling and the handshake |
 //! | [`Poller`] | Endpoint | Its worker | Finding the links that have work; sleeping |
-//! | [`Link`] | Connection | Its worker | Frames, loans, one-sided work and grants |
+//! | [`Link`], with [`OneSided`] | Connection | Its worker | Frames, loans, one-sided work and grants |
 //!
 //! This file lists the transports for endpoints. `base/address.rs` lists their schemes, and `stream`
 //! has a list of its own.
@@ -14,6 +14,7 @@ pub(crate) mod bytes;
 pub(crate) mod fuzzing;
 mod link;
 mod local;
+mod one_sided;
 mod poller;
 mod privacy;
 mod setup;
@@ -27,9 +28,10 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-pub use link::Outcome;
-pub(crate) use link::{Action, Borrowed, Frames, Lease, Lender, Link, Operation};
+pub(crate) use link::{Borrowed, Frames, Lease, Lender, Link};
 pub(crate) use local::{Courier, Errand, Local, Update};
+pub use one_sided::Outcome;
+pub(crate) use one_sided::{Action, OneSided, Operation};
 pub(crate) use poller::{Links, Poller};
 pub(crate) use privacy::Privacy;
 pub(crate) use setup::{Acceptor, Channel, Offer, Opened, Port, Setup, Step, Target, Terms};

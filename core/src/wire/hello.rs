@@ -41,7 +41,7 @@ impl Allowed {
         let bit = |transport: &Transport| match transport {
             Transport::Shm => 32,
             Transport::Rdma => 64,
-            _ => 128,
+            Transport::Tcp | Transport::Tls | Transport::Auto => 128,
         };
         Self(transports.iter().map(bit).fold(0, |bits, bit| bits | bit))
     }

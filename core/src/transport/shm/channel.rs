@@ -20,7 +20,7 @@ use super::{Import, Link, Setup};
 use crate::base::{Tally, Watched};
 use crate::memory::PoolId;
 use crate::transport::setup::LEFT_EARLY;
-use crate::transport::{self, AnyLink, Link as _, Local, Offer, Opened, Pollers, Step};
+use crate::transport::{self, AnyLink, Local, Offer, OneSided as _, Opened, Pollers, Step};
 use crate::wire::WindowKey;
 use crate::wire::frame::Grant;
 use crate::wire::hello::HelloPacket;

@@ -59,15 +59,6 @@ impl PostedOperation {
     /// Stages as much as the send queue has room for, and says whether that was all.
     #[inline(always)]
     pub(super) fn stage(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
-        if self.is_posted() || self.stage_piece(packets, reader) && self.is_posted() {
-            return true;
-        }
-        self.stage_rest(packets, reader)
-    }
-
-    /// Most take one request, which is quicker outside a loop.
-    #[inline(never)]
-    fn stage_rest(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
         while !self.is_posted() && self.stage_piece(packets, reader) {}
         self.is_posted()
     }

@@ -4,12 +4,11 @@ mod borrowing;
 mod logs;
 mod rings;
 mod waking;
+mod windows;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-
-use sidelane_mempool::{Mapping, Pool};
 
 use super::frames::Frames;
 use super::half::Half;
@@ -17,7 +16,7 @@ use super::knocks::Knocker;
 use super::layout::{LINE, Ring};
 use super::loans::{Borrowings, Lent, PeerPool};
 use super::log::{Invitation, Tail};
-use super::one_sided::{self, Import, Imports};
+use super::one_sided::{self, Imports};
 use super::pace::Pace;
 use super::ring::{FrameShape, FrameWord, Likeness, Reader, Writer};
 use super::segment::{self, Segment, WatchedWord};
@@ -25,13 +24,13 @@ use super::sleep::{SleepFlag, SleepWatch};
 use super::socket::{Doorbells, Socket};
 use super::volley::Volley;
 use crate::base::unlikely;
-use crate::memory::{CPU_ATOMICS, PoolId, Tab, Transfer};
+use crate::memory::{PoolId, Tab, Transfer};
 use crate::stats::{ConnMeters, QueueProbe};
-use crate::transport::{self, AnyLink, Borrowed, Lease, Local, Offer, Operation, Update};
-use crate::wire::frame::{self, Frame, Grant, Incoming, Loan, WORD};
+use crate::transport::{self, AnyLink, Borrowed, Lease, Local, Offer, OneSided};
+use crate::wire::frame::{self, Frame, Incoming, Loan, WORD};
 use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
-use crate::{CloseReason, ConnId, Error, Outcome, Result, Rights, SharedBuf, Window};
+use crate::{CloseReason, ConnId, Outcome, Result, SharedBuf};
 use logs::Detour;
 use rings::Rings;
 
@@ -190,11 +189,6 @@ impl Link {
     fn on_socket(&self, action: impl FnOnce(&Socket) + Send + 'static) {
         let socket = self.details.peer_pool.socket.clone();
         self.details.local.courier.run(Box::new(move || action(&socket)));
-    }
-
-    /// Returns the import that it replaces, for the control thread to unmap.
-    pub(super) fn import(&mut self, import: Import) -> Option<Import> {
-        self.details.imports.insert(import)
     }
 
     pub(super) fn note_hang_up(&mut self) {
@@ -384,105 +378,6 @@ impl transport::Link for Link {
         if let Some(number) = self.details.on_show.take() {
             self.give_back_loan(number);
         }
-    }
-
-    fn take_grant(&mut self, grant: &Grant) -> Result<bool, Violation> {
-        self.details.imports.cover(grant)
-    }
-
-    #[inline]
-    fn check_access(&self, key: &WindowKey, _right: Rights) -> Result<()> {
-        if one_sided::is_granted(&self.theirs, key) { Ok(()) } else { Err(Error::Revoked) }
-    }
-
-    #[inline]
-    fn can_start(&self) -> bool {
-        self.details.done.len() < self.details.local.settings.operations
-    }
-
-    #[inline]
-    fn start(&mut self, operation: Operation) {
-        let (token, notice) = (operation.token, operation.notice);
-        let result = self.details.imports.perform(&self.ours, &self.theirs, operation);
-        if let (Ok(_), Some(notice)) = (&result, notice) {
-            self.put(frame::NOTIFY, &[], &notice.to_le_bytes());
-        }
-        self.details.done.push_back((token, result));
-    }
-
-    #[inline]
-    fn has_operations(&self) -> bool {
-        !self.details.done.is_empty()
-    }
-
-    #[inline]
-    fn take_done(&mut self, _pool: &mut Pool) -> Option<(u64, Result<Outcome>)> {
-        self.details.done.pop_front()
-    }
-
-    fn begin_transfer(&mut self, transfer: Transfer) {
-        self.details.transfers.push_back(transfer);
-    }
-
-    #[inline]
-    fn transfer(&self, at: usize) -> Option<&Transfer> {
-        self.details.transfers.get(at)
-    }
-
-    fn advance_transfers(&mut self) -> Option<(u64, Result<()>)> {
-        let Details { transfers, imports, is_halted, .. } = &mut *self.details;
-        let transfer = transfers.front_mut()?;
-        let result = match is_halted {
-            true => Err(Error::Interrupted),
-            false => imports.copy_some(&self.ours, &self.theirs, transfer),
-        };
-        let has_ended = result.is_err() || transfer.is_complete();
-        Some(has_ended.then(|| transfers.pop_front())??.end(result))
-    }
-
-    fn map_window(&self, key: &WindowKey) -> Result<Arc<Mapping>> {
-        self.details.imports.mapping(key).cloned()
-    }
-
-    fn prepare_grant(&self, window: &Window) -> Result<()> {
-        window.check_shareable().and_then(|()| window.claim_atomics(CPU_ATOMICS))
-    }
-
-    fn grant(&mut self, header: &[u8], grant: Grant, window: &Window) {
-        let Grant { key, shipped } = grant;
-        one_sided::set_granted(&self.ours, key.slot, key.generation);
-        self.put(frame::GRANT, header, &grant.encode());
-        // A peer that has the memory already needs only the frame.
-        if shipped > self.details.last_generation {
-            let (window, conn, local) =
-                (window.clone(), self.details.conn, self.details.local.clone());
-            self.on_socket(move |socket| {
-                if let Err(error) = socket.pass_window(Some(&window), key) {
-                    local.courier.update(conn, Update::Lost(error.into()));
-                }
-            });
-        }
-        self.details.last_generation = self.details.last_generation.max(key.generation);
-    }
-
-    fn withdraw(&mut self, slot: u8) {
-        one_sided::set_granted(&self.ours, slot, 0);
-    }
-
-    /// A peer of version 1 lets go of a slot's memory only when it is given other memory for it.
-    fn recall_memory(&mut self, slot: u8, generation: u32, version: u8) {
-        let key = WindowKey { slot, generation, ..WindowKey::first(1, Rights::READ) };
-        self.on_socket(move |socket| {
-            let one_page = (version == 1).then(|| Window::new(key.len, key.rights)).transpose();
-            if let Err(cause) = one_page.and_then(|page| socket.pass_window(page.as_ref(), key)) {
-                tracing::warn!(%cause, "a peer keeps a revoked window's memory");
-            }
-        });
-    }
-
-    fn is_being_changed(&self, generation: u32) -> bool {
-        !self.details.has_peer_hung_up
-            && one_sided::being_changed(&self.theirs) == u64::from(generation)
     }
 
     #[inline]

@@ -5,11 +5,9 @@ mod pump;
 mod stream;
 mod watch;
 mod watcher;
+mod windows;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-
-use sidelane_mempool::Pool;
 
 use self::encrypted::Encryption;
 use self::stream::{Stream, Verdict};
@@ -21,13 +19,13 @@ use super::liveness::{Liveness, Vitals};
 use super::output::Output;
 use super::socket::{Socket, SocketSet};
 use crate::base::Standstill;
-use crate::memory::{CPU_ATOMICS, Tab, Transfer};
+use crate::memory::Tab;
 use crate::stats::ConnMeters;
-use crate::transport::{self, AnyLink, Borrowed, Local, Offer, Operation, Terms};
-use crate::wire::frame::{self, Frame, Grant, Loan};
+use crate::transport::{self, AnyLink, Borrowed, Local, Offer, Terms};
+use crate::wire::frame::{self, Frame, Loan};
 use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
-use crate::{CloseReason, Error, Outcome, Result, Rights, SharedBuf, Window};
+use crate::{CloseReason, Error, Result, SharedBuf};
 
 /// A burst is written once it has so many bytes, so that the peer can work on it meanwhile.
 const BURST: usize = 192 << 10;
@@ -232,66 +230,6 @@ impl transport::Link for Link {
     fn forgo(&mut self, _loan: Loan) -> Result<(), Violation> {
         self.exchange.fetching.pass();
         Ok(())
-    }
-
-    fn take_grant(&mut self, _grant: &Grant) -> Result<bool, Violation> {
-        self.expect_operations();
-        Ok(true)
-    }
-
-    #[inline]
-    fn check_access(&self, _key: &WindowKey, _right: Rights) -> Result<()> {
-        Ok(())
-    }
-
-    #[inline]
-    fn can_start(&self) -> bool {
-        self.exchange.asking.operations() < self.local.settings.operations
-    }
-
-    #[inline(never)]
-    fn start(&mut self, operation: Operation) {
-        let (Exchange { outbox, asking, .. }, notice) = (&mut self.exchange, operation.notice);
-        let len = if let transport::Action::Write(buf) = &operation.action { buf.len() } else { 0 };
-        asking.start(operation, outbox.committed(), self.local.now_ms.load(Ordering::Relaxed));
-        notice.into_iter().for_each(|notice| outbox.put(frame::NOTIFY, &[], &notice.to_le_bytes()));
-        self.send_bulk_soon(len);
-    }
-
-    #[inline]
-    fn has_operations(&self) -> bool {
-        self.exchange.asking.operations() > 0
-    }
-
-    fn take_done(&mut self, pool: &mut Pool) -> Option<(u64, Result<Outcome>)> {
-        self.exchange.asking.take_done(pool)
-    }
-
-    fn begin_transfer(&mut self, transfer: Transfer) {
-        self.exchange.asking.begin_transfer(transfer);
-    }
-
-    #[inline]
-    fn transfer(&self, at: usize) -> Option<&Transfer> {
-        self.exchange.asking.transfer(at)
-    }
-
-    fn advance_transfers(&mut self) -> Option<(u64, Result<()>)> {
-        self.exchange.asking.take_transferred(&mut self.output)
-    }
-
-    fn prepare_grant(&self, window: &Window) -> Result<()> {
-        window.claim_atomics(CPU_ATOMICS)
-    }
-
-    fn grant(&mut self, header: &[u8], grant: Grant, window: &Window) {
-        self.exchange.serving.grant(grant.key.slot, grant.key.generation, window);
-        self.put(frame::GRANT, header, &grant.encode());
-    }
-
-    fn withdraw(&mut self, slot: u8) {
-        self.exchange.serving.withdraw(slot);
-        self.output.withdraw(slot);
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! What a link does with each of its completions.
 
 use super::{Holds, Link};
-use crate::transport::Link as _;
+use crate::transport::OneSided;
 use crate::transport::verbs::completions::Completion;
 use crate::transport::verbs::packet::{HEADER, Header};
 use crate::transport::verbs::receives::Keep;
@@ -41,12 +41,8 @@ impl Link {
         let Some(number) = self.packets.qp.arrival(completion) else {
             return self.complete_request(completion);
         };
-        self.take_plain_packet(completion).unwrap_or_else(|| {
-            match self.take_other_packet(number, completion.sent_len().unwrap_or(0)) {
-                true => Due::Tending,
-                false => Due::Nothing,
-            }
-        })
+        self.take_plain_packet(completion)
+            .unwrap_or_else(|| self.take_other_packet(number, completion.sent_len().unwrap_or(0)))
     }
 
     #[inline(always)]
@@ -63,9 +59,8 @@ impl Link {
         }
     }
 
-    /// Says whether the link needs tending.
     #[inline(never)]
-    fn take_other_packet(&mut self, number: usize, len: usize) -> bool {
+    fn take_other_packet(&mut self, number: usize, len: usize) -> Due {
         let header = self.inbox.arrive(&mut self.packets, number, len);
         if let Err(violation) =
             header.and_then(|header| self.outbox.take_header(&self.packets, header))
@@ -73,7 +68,8 @@ impl Link {
             self.packets.qp.fail_for(violation);
         }
         self.note_backlog();
-        len == HEADER && self.packets.qp.allow_sends() || self.needs_tending()
+        let may_begin_sending = len == HEADER && self.packets.qp.allow_sends();
+        if may_begin_sending || self.needs_tending() { Due::Tending } else { Due::Nothing }
     }
 
     #[inline(always)]

@@ -1,12 +1,10 @@
 //! A connection's data path over verbs.
 
 mod completing;
-mod operations;
+mod windows;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-
-use sidelane_mempool::Pool;
 
 use super::card::Granted;
 use super::credit::Credit;
@@ -17,17 +15,16 @@ use super::operation::PostedOperation;
 use super::outbox::{Haste, Outbox};
 use super::packet::Flags;
 use super::packet_queue::PacketQueue;
-use super::queue_pair::SIGNAL_EVERY;
 use super::request::KeyedAddress;
 use super::transfers::Transfers;
 use crate::base::{millis, unlikely};
-use crate::memory::{Tab, Transfer};
+use crate::memory::Tab;
 use crate::stats::ConnMeters;
-use crate::transport::{self, AnyLink, Borrowed, Local, Offer, Operation, Terms, Update};
-use crate::wire::frame::{self, Frame, Grant, Loan};
+use crate::transport::{self, AnyLink, Borrowed, Local, Offer, Terms};
+use crate::wire::Violation;
+use crate::wire::frame::{self, Frame, Loan};
 use crate::wire::tag::Tag;
-use crate::wire::{Violation, WindowKey};
-use crate::{CloseReason, ConnId, Error, Outcome, Result, Rights, SharedBuf, Window};
+use crate::{CloseReason, ConnId, Result, SharedBuf};
 pub(super) use completing::Due;
 
 bitflags::bitflags! {
@@ -86,14 +83,6 @@ impl Link {
             conn: offer.conn,
             local: offer.local.clone(),
         }
-    }
-
-    /// Makes room for operations, which a connection with no window to reach never needs.
-    pub(super) fn expect_operations(&mut self) {
-        let most = self.local.settings.operations;
-        self.operations.reserve(most.saturating_sub(self.operations.len()));
-        self.packets.qp.allow_long_chains();
-        self.packets.qp.signal_every(SIGNAL_EVERY);
     }
 
     /// On iWARP, a server may send nothing before its client has. So a client sends a header alone,
@@ -161,21 +150,6 @@ impl Link {
         if self.inbox.may_be_urgent() && self.inbox.is_urgent() {
             self.post_header();
         }
-    }
-
-    /// Has the control thread run `errand`. The link then gets its result, and is tended.
-    fn delegate<T: Send + 'static>(
-        &self,
-        errand: impl FnOnce() -> Result<T> + Send + 'static,
-        then: fn(&mut Self, T),
-    ) {
-        let (conn, local) = (self.conn, self.local.clone());
-        self.local.courier.run(Box::new(move || match errand() {
-            Ok(result) => {
-                local.on_worker(conn, move |_, link| _ = link.map(|link| then(link, result)))
-            }
-            Err(error) => local.courier.update(conn, Update::Lost(error.into())),
-        }));
     }
 
     #[inline]
@@ -313,86 +287,6 @@ impl transport::Link for Link {
     fn forgo(&mut self, _loan: Loan) -> Result<(), Violation> {
         self.inbox.forgo();
         Ok(())
-    }
-
-    fn take_grant(&mut self, _grant: &Grant) -> Result<bool, Violation> {
-        self.expect_operations();
-        Ok(true)
-    }
-
-    #[inline]
-    fn check_access(&self, _key: &WindowKey, right: Rights) -> Result<()> {
-        if right == Rights::ATOMIC && self.packets.card.domain.atomics.is_none() {
-            return Err(Error::Denied("this RDMA device has no atomic operations"));
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn can_start(&self) -> bool {
-        self.operations.len() < self.local.settings.operations && !self.is_operation_waiting
-    }
-
-    #[inline(always)]
-    fn start(&mut self, operation: Operation) {
-        self.post_operation(operation);
-    }
-
-    #[inline]
-    fn has_operations(&self) -> bool {
-        self.operations.len() > self.abandoned
-    }
-
-    #[inline(always)]
-    fn take_done(&mut self, pool: &mut Pool) -> Option<(u64, Result<Outcome>)> {
-        let recycle = |buf| pool.recycle(buf);
-        if self.abandoned == 0
-            && let Some((token, outcome)) =
-                PostedOperation::take_if_complete(&mut self.operations, &self.packets, recycle)
-        {
-            self.may_have_results &= !self.operations.is_empty();
-            return Some((token, Ok(outcome)));
-        }
-        self.may_have_results = false;
-        self.packets.qp.failure()?;
-        let token = self.operations.get(self.abandoned)?.token;
-        self.abandoned += 1;
-        Some((token, Err(Error::Interrupted)))
-    }
-
-    fn begin_transfer(&mut self, transfer: Transfer) {
-        self.transfers.begin(transfer, &self.packets);
-    }
-
-    #[inline]
-    fn transfer(&self, at: usize) -> Option<&Transfer> {
-        self.transfers.get(at)
-    }
-
-    fn advance_transfers(&mut self) -> Option<(u64, Result<()>)> {
-        let ended = self.transfers.advance(&mut self.packets);
-        while let Some(errand) = self.transfers.errands.pop_front() {
-            let run = || {
-                errand();
-                Ok(())
-            };
-            self.delegate(run, |_, ()| {});
-        }
-        ended
-    }
-
-    fn prepare_grant(&self, window: &Window) -> Result<()> {
-        self.packets.card.domain.atomics.map_or(Ok(()), |source| window.claim_atomics(source))
-    }
-
-    fn grant(&mut self, header: &[u8], grant: Grant, window: &Window) {
-        self.outbox.put_grant(&self.packets, header, grant);
-        // The frames before it need not wait for the registration.
-        self.post(Haste::Now);
-        let (card, granted, window) =
-            (self.packets.card.clone(), self.granted.clone(), window.clone());
-        let register = move || card.register(&window, &granted, grant.key.slot);
-        self.delegate(register, |link, start| link.outbox.complete_grant(start));
     }
 
     #[inline(always)]

@@ -6,19 +6,20 @@
 //! its own poll leaks its links.
 #![allow(unsafe_code)]
 
-use std::ptr::{self, NonNull};
+mod large;
+
+use std::ptr;
 use std::time::Duration;
 
+use self::large::deliver_large;
 use super::intake::{Blocker, Intake};
 use super::tend::tend;
-use super::{Connections, Event, Message};
+use super::{Connections, Event, Handler, Host, Message};
+use crate::CloseReason;
 use crate::base::unlikely;
-use crate::memory::{Claim, Holding, Tab};
-use crate::transport::{Borrowed, Frames, Link, Links, dispatch};
+use crate::transport::{Frames, Link, Links, dispatch};
 use crate::wire::Violation;
-use crate::wire::frame::{self, Incoming, Loan, MESSAGE, TAGGED};
-use crate::wire::tag::Tag;
-use crate::{CloseReason, ConnId};
+use crate::wire::frame::{self, Incoming, MESSAGE, TAGGED};
 
 /// Frames from one connection in one turn. More would save a little for each, and keep the
 /// endpoint's other connections waiting longer.
@@ -29,85 +30,6 @@ const SMALL_BATCH: usize = 128;
 /// only after long bursts.
 const TAGGED_BATCH: usize = 256;
 const TAGGED_MESSAGE: u8 = MESSAGE | TAGGED;
-
-/// The application's closure.
-pub(crate) trait Handler<H>: FnMut(&mut H, Event<'_>) {}
-
-impl<H, F: FnMut(&mut H, Event<'_>) + ?Sized> Handler<H> for F {}
-
-/// What owns the connections and the layers on them, and is handed to the application's handler.
-pub(crate) trait Host: Sized {
-    fn connections(&mut self) -> &mut Connections;
-
-    /// Hands a tagged message to its layer, and any event that comes of it to the handler.
-    fn on_tagged(
-        &mut self,
-        index: usize,
-        message: Message<'_>,
-        handler: &mut (impl Handler<Self> + ?Sized),
-    );
-
-    /// A layer has said that it [needs room](super::slot::Details::layer_need), and there may be some.
-    fn on_room(&mut self, index: usize);
-
-    /// What was refused [on behalf of calls](Connections::on_behalf_of_calls) may have room now.
-    fn on_room_for_calls(&mut self, index: usize);
-
-    /// A message with this tag has waited so long for the pool. Says whether to leave it
-    /// unread, in which case its layer has done what that calls for.
-    fn forgoes(&mut self, index: usize, tag: Tag, waited: Duration) -> bool;
-
-    /// The connection is over. What the layers report now comes before its `Closed` event.
-    fn on_closed(&mut self, index: usize, reason: &CloseReason);
-
-    /// The same for what waited to be sent on it, which its successor can carry if it has one.
-    fn on_superseded(&mut self, conn: ConnId, reason: &CloseReason, successor: Option<ConnId>);
-
-    /// Hands an event to the handler.
-    #[inline(always)]
-    fn emit(&mut self, handler: &mut (impl Handler<Self> + ?Sized), event: Event<'_>) {
-        let id = self.connections().id;
-        handler(self, event);
-        self.connections().check_identity(id);
-    }
-
-    /// Hands the queued events to the handler, and counts them in `work`.
-    #[inline(always)]
-    fn emit_queued(&mut self, handler: &mut impl Handler<Self>, work: &mut usize) {
-        if !self.connections().events.is_empty() {
-            unlikely();
-            *work += emit_all(self, handler);
-        }
-    }
-
-    /// Serves each hot connection once, and counts the frames and events in `work`. `id` is the
-    /// endpoint's, which no handler may change.
-    #[inline(always)]
-    fn serve_hot(&mut self, id: u64, handler: &mut impl Handler<Self>, work: &mut usize) {
-        let mut at = 0;
-        while let Some(&index) = self.connections().schedule.hot.get(at) {
-            let slot = &mut self.connections().slots[index].link;
-            match dispatch!(slot, _link: L => serve::<L, _>(self, id, index, handler)) {
-                Some(count) => *work += count,
-                None => {
-                    let marks = &mut self.connections().slots[index].marks;
-                    (marks.is_attentive, marks.is_due) = (false, false);
-                }
-            }
-            at += 1;
-        }
-    }
-}
-
-#[inline(never)]
-fn emit_all<H: Host>(host: &mut H, handler: &mut impl Handler<H>) -> usize {
-    let mut count = 0;
-    while let Some(event) = host.connections().events.pop_front() {
-        host.emit(handler, event);
-        count += 1;
-    }
-    count
-}
 
 /// What a connection's turn has come to so far.
 #[derive(Clone, Copy)]
@@ -142,6 +64,29 @@ enum Flow {
     Mixed,
     /// The next frame, if there is one, is not for this turn.
     Stopped,
+}
+
+/// Serves each hot connection once, and counts the frames and events in `work`. `id` is the
+/// endpoint's, which no handler may change.
+#[inline(always)]
+pub(crate) fn serve_hot<H: Host>(
+    host: &mut H,
+    id: u64,
+    handler: &mut impl Handler<H>,
+    work: &mut usize,
+) {
+    let mut at = 0;
+    while let Some(&index) = host.connections().schedule.hot.get(at) {
+        let slot = &mut host.connections().slots[index].link;
+        match dispatch!(slot, _link: L => serve::<L, H>(host, id, index, handler)) {
+            Some(count) => *work += count,
+            None => {
+                let marks = &mut host.connections().slots[index].marks;
+                (marks.is_attentive, marks.is_due) = (false, false);
+            }
+        }
+        at += 1;
+    }
 }
 
 /// Delivers one batch of a connection's frames, and does its chores.
@@ -422,84 +367,7 @@ fn deliver_gated<'f, L: Link + 'f, H: Host>(
     Other::Delivered
 }
 
-#[inline(always)]
-fn deliver_large<'f, L: Link + 'f, H: Host>(
-    host: &mut H,
-    index: usize,
-    incoming: Incoming<'_>,
-    past_it: &L::Frames<'f>,
-    handler: &mut dyn Handler<H>,
-) -> Result<Other, Violation> {
-    let connections = host.connections();
-    if connections.slots[index].is_gated && connections.holds_request(index, incoming) {
-        return Ok(Other::Blocked);
-    }
-    let (id, conn) = (connections.id, &mut connections.slots[index]);
-    let (loan, is_peer_lost) =
-        (Loan::decode(incoming.body, conn.terms.max_receive)?, conn.is_lost());
-    let tab =
-        &mut Tab { account: &mut connections.account, holdings: &conn.holdings, is_peer_lost };
-    let link = L::of(&mut conn.link).expect("the frame came by it");
-    let mut fetched = None;
-    let body = match link.borrow(loan, tab)? {
-        Borrowed::InPlace(bytes) => NonNull::from(bytes),
-        Borrowed::Fetched(charged) => NonNull::from(&*fetched.insert(charged).buf),
-        Borrowed::NotYet => return Ok(connections.wait_for_rest(index)),
-        Borrowed::NoRoom(shortage) => {
-            let claim = Claim::incoming(Holding::Fetched, loan.len, is_peer_lost);
-            connections.block_on(index, claim, shortage);
-            return end_overdue_wait::<L, H>(host, index, (Tag::of(incoming), loan), past_it);
-        }
-    };
-    link.consume(past_it);
-    conn.meters.received.add(1, body.len());
-    // SAFETY: the loan is given back, or the buffer dropped, only once the handler has ended or
-    // has given the message up to `keep`.
-    let message = unsafe { Message::large(conn.id, incoming.header, body, &mut fetched) };
-    hand_over(host, index, incoming.kind & TAGGED != 0, message, handler);
-    let connections = host.connections();
-    connections.check_identity(id);
-    match fetched {
-        Some(unkept) => connections.account.recycle(unkept),
-        None => connections.get(index).into_iter().for_each(L::end_borrow),
-    }
-    Ok(Other::Delivered)
-}
-
-/// A call's message that finds no room in time is left unread. Any other cannot be, so its
-/// connection ends.
-#[cold]
-fn end_overdue_wait<'f, L: Link + 'f, H: Host>(
-    host: &mut H,
-    index: usize,
-    (tag, loan): (Option<Tag>, Loan),
-    past_it: &L::Frames<'f>,
-) -> Result<Other, Violation> {
-    let connections = host.connections();
-    let (waited, conn) = (connections.waited_for_pool(index), &connections.slots[index]);
-    let is_shed = tag.is_some_and(|tag| conn.sheds(tag));
-    let is_forgone = tag
-        .is_some_and(|tag| host.forgoes(index, tag, if is_shed { Duration::MAX } else { waited }));
-    let connections = host.connections();
-    if is_forgone && let Some(link) = connections.get::<L>(index) {
-        link.forgo(loan)?;
-        link.consume(past_it);
-        connections.slots[index].meters.received.add(1, 0);
-        return Ok(Other::Delivered);
-    }
-    if waited >= connections.endpoint.local.settings.operation_timeout {
-        let why = "the pool had no room for a message within timeouts.operation; raise pool.size";
-        connections.cut(index, CloseReason::TimedOut(why));
-    }
-    Ok(Other::Blocked)
-}
-
 impl Connections {
-    #[inline(always)]
-    fn check_identity(&self, id: u64) {
-        assert!(self.id == id, "a handler cannot replace the endpoint that is being polled");
-    }
-
     #[cold]
     fn cut_batch(&mut self, index: usize, batch: Batch, violation: Violation) -> Batch {
         self.cut(index, CloseReason::Protocol(violation));

@@ -14,17 +14,19 @@
 //! The nonce tells this queue pair from earlier ones with the same index.
 #![allow(unsafe_code)]
 
+mod failure;
+mod inline;
+
 use std::sync::{Arc, Once};
 use std::{mem, ptr};
 
-use super::cm::{CmId, REMOVED};
+use super::cm::CmId;
 use super::completions::{Completion, CompletionQueue, SENDING};
 use super::device::{Domain, pinning_error};
 use super::request::{KeyedAddress, Request, Verb};
 use super::sys::{self, ibv_send_flags as flags, status};
 use crate::base::next_serial;
 use crate::transport::Errand;
-use crate::wire::Violation;
 use crate::{CloseReason, ConnId, Error, Result};
 
 /// One request in this many asks for a completion, unless [`QueuePair::signal_every`] says otherwise.
@@ -353,45 +355,6 @@ impl QueuePair {
         self.submit_staged();
     }
 
-    /// All that was staged must have been submitted.
-    #[inline(always)]
-    pub(super) fn can_send_inline(&self, len: usize) -> bool {
-        debug_assert_eq!(self.staged, 0, "it would pass requests that are staged");
-        len <= self.max_inline && self.free_slots() > 0
-    }
-
-    /// Posts a signalled SEND or WRITE whose bytes are copied now. Needs [`can_send_inline`](Self::can_send_inline).
-    #[inline(always)]
-    pub(super) fn post_inline(&mut self, verb: Verb, bytes: &[u8]) {
-        assert!(verb.carries_data() && self.staged == 0 && self.can_send_inline(bytes.len()));
-        let ((id, signal), request) = (self.take_slot(true), &mut self.chain[0]);
-        request.set_verb(verb);
-        (request.raw.wr_id, request.raw.send_flags) = (id, signal | flags::IBV_SEND_INLINE.0);
-        request.raw.next = ptr::null_mut();
-        let request = request.with_bytes(bytes);
-        // SAFETY: a failed queue pair would have had no slot, and the bytes go inline.
-        unsafe { self.post_chain(request) };
-    }
-
-    /// The same for a SEND that is signalled only if that is due.
-    #[inline(always)]
-    pub(super) fn send_inline(&mut self, bytes: &[u8]) {
-        assert!(self.can_send_inline(bytes.len()));
-        if self.posted + 1 >= self.next_signal {
-            return self.send_signalled(bytes);
-        }
-        self.posted += 1;
-        let request = self.inline_send.with_bytes(bytes);
-        // SAFETY: as above.
-        unsafe { self.post_chain(request) };
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn send_signalled(&mut self, bytes: &[u8]) {
-        self.post_inline(Verb::Send, bytes);
-    }
-
     /// Posts an empty WRITE, which the peer's card acknowledges without its program.
     pub(super) fn probe(&mut self, registered: KeyedAddress) {
         // No key is checked for 0 bytes, but iWARP reserves the key 0.
@@ -436,41 +399,13 @@ impl QueuePair {
             return;
         }
         if completion.status() != sys::ibv_wc_status::IBV_WC_SUCCESS {
-            return self.fail(explain(completion.status()));
+            return self.fail(failure::explain(completion.status()));
         }
         let number = completion.id() & NUMBER;
         let retired = settle(self.retired + (number.wrapping_sub(self.retired) & NUMBER));
         assert!(retired <= self.posted, "a request completed that was never posted");
         let freed = retired - mem::replace(&mut self.retired, retired);
         self.add_slots(freed);
-    }
-
-    #[inline(always)]
-    pub(crate) fn failure(&self) -> Option<&CloseReason> {
-        self.failure.as_ref()
-    }
-
-    /// Stops posting. The first reason stands.
-    #[cold]
-    pub(crate) fn fail(&mut self, reason: CloseReason) {
-        self.failure.get_or_insert(reason);
-        self.limit = self.posted;
-    }
-
-    #[cold]
-    #[inline(never)]
-    pub(super) fn fail_for(&mut self, violation: Violation) {
-        self.fail(CloseReason::Protocol(violation));
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn fail_post(&mut self, code: libc::c_int) {
-        let cause = sys::failure(code);
-        self.fail(match cause.raw_os_error() {
-            Some(libc::EIO | libc::ENODEV) => REMOVED,
-            _ => Error::os("post a request to the RDMA device", cause).into(),
-        });
     }
 
     /// Fails it, and gives the errand that destroys it. That alone ends all that it has posted.
@@ -499,32 +434,5 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         self.destruction()();
-    }
-}
-
-#[cold]
-fn explain(status: sys::ibv_wc_status::Type) -> CloseReason {
-    use sys::ibv_wc_status as code;
-    match status {
-        code::IBV_WC_RETRY_EXC_ERR => {
-            CloseReason::PeerLost("its host or the link stopped answering")
-        }
-        code::IBV_WC_WR_FLUSH_ERR => {
-            CloseReason::PeerLost("it died, aborted or broke the connection")
-        }
-        code::IBV_WC_REM_ACCESS_ERR => CloseReason::Protocol(
-            "the peer's card refused access; the window may have been revoked",
-        ),
-        code::IBV_WC_REM_INV_REQ_ERR | code::IBV_WC_REM_OP_ERR => {
-            CloseReason::Protocol("the peer's card refused a request")
-        }
-        code::IBV_WC_RNR_RETRY_EXC_ERR => {
-            CloseReason::Protocol("the peer gave credit for a receive that it had not posted")
-        }
-        code::IBV_WC_LOC_QP_OP_ERR => {
-            CloseReason::PeerLost("the device cannot send; its link may be down")
-        }
-        code::IBV_WC_LOC_LEN_ERR => CloseReason::Protocol("a packet is longer than agreed"),
-        _ => Error::Host(format!("the RDMA device failed a request with status {status}")).into(),
     }
 }
