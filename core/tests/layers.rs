@@ -108,8 +108,17 @@ fn each_module_uses_only_the_layers_below_it() {
 #[test]
 fn at_most_ten_lines_elsewhere_name_a_transport() {
     let names = TRANSPORTS.join("|");
+    // A type is still one transport's own if the contract passes it on.
+    let contract = fs::read_to_string(root().join("transport/mod.rs")).unwrap();
+    let passing_on = Regex::new(&format!(r"\) use (?:{names})::\{{?([^;}}]*)")).unwrap();
+    let passed_on = String::from_iter(
+        passing_on
+            .captures_iter(&contract)
+            .map(|found| format!("|{}", found[1].replace(", ", "|"))),
+    );
     let naming =
-        Regex::new(&format!(r"\b({names})::|cfg.*\bverbs\b|AnyLink::|ollers\.({names})")).unwrap();
+        format!(r"\b({names})::|cfg.*\bverbs\b|\b(AnyLink::\w+{passed_on})\b|ollers\.({names})");
+    let naming = Regex::new(&naming).unwrap();
     let mut lines = Vec::new();
     for (path, code) in sources(&root()) {
         if !MAY_NAME_TRANSPORTS.contains(&module_of(&path)) {

@@ -18,7 +18,7 @@ pub(super) fn cost(len: usize) -> usize {
 }
 
 /// The receiver's side.
-pub(super) struct Window {
+pub(super) struct ReceiveCredit {
     size: usize,
     /// The cost of the items that have arrived, and for which no credit has been given back.
     used: usize,
@@ -26,13 +26,13 @@ pub(super) struct Window {
     read: usize,
 }
 
-impl Default for Window {
+impl Default for ReceiveCredit {
     fn default() -> Self {
         Self { size: FIRST_CREDIT, used: 0, read: 0 }
     }
 }
 
-impl Window {
+impl ReceiveCredit {
     pub(super) fn on_arrival(&mut self, len: usize) -> Result<(), Violation> {
         if self.used >= self.size {
             return Err("the peer sent an item without credit");
@@ -67,17 +67,17 @@ mod tests {
         fn a_sender_is_never_refused_wrongly_or_left_without_credit(
             steps in prop::collection::vec((any::<bool>(), 0..22u32), 0..300),
         ) {
-            let (mut window, mut unread) = (Window::default(), VecDeque::new());
+            let (mut given, mut unread) = (ReceiveCredit::default(), VecDeque::new());
             let mut credit = FIRST_CREDIT as i64;
             for (is_send, magnitude) in steps {
                 if is_send {
-                    prop_assert_eq!(window.on_arrival(1 << magnitude).is_ok(), credit > 0);
+                    prop_assert_eq!(given.on_arrival(1 << magnitude).is_ok(), credit > 0);
                     if credit > 0 {
                         credit -= cost(1 << magnitude) as i64;
                         unread.push_back(cost(1 << magnitude));
                     }
                 } else if let Some(cost) = unread.pop_front() {
-                    credit += window.on_read(cost).unwrap_or(0) as i64;
+                    credit += given.on_read(cost).unwrap_or(0) as i64;
                 }
                 prop_assert!(credit > 0 || !unread.is_empty());
                 prop_assert!(unread.iter().sum::<usize>() < MOST_CREDIT + MOST_CREDIT / 2);

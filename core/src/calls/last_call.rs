@@ -23,7 +23,8 @@ impl Calls {
 
 /// Whether the peer has said that it does not serve our call with this serial number.
 pub(super) fn is_unserved(connections: &Connections, conn: ConnId, serial: u64) -> bool {
-    let last =
-        connections.find(conn).and_then(|index| connections.slots[index].details.last_served);
+    let last = connections
+        .find(conn)
+        .and_then(|index| connections.slots[index].details.layers.last_served);
     last.is_some_and(|last| serial > last)
 }

@@ -221,7 +221,7 @@ impl Calls {
             connections.slots[index].meters.open_calls.subtract(1);
             was_sent =
                 !connections.recall(index, |tag| tag.is_request() && tag.serial == call.serial);
-            connections.slots[index].details.has_given_up |= was_sent;
+            connections.slots[index].details.layers.has_given_up |= was_sent;
             if was_sent
                 && !matches!(cause, Cause::Closed(_))
                 && connections.slots[index].is_usable()

@@ -6,9 +6,11 @@
 
 use std::time::{Duration, Instant};
 
+/// How often the share of timed calls follows the rate. A shorter one would follow every burst.
 const PERIOD: Duration = Duration::from_secs(1);
 /// The calls to time in a period. A minute then has some 70 samples above the 99th percentile.
 const SAMPLES: u64 = 128;
+/// The longest mean gap between samples. At higher rates, more calls are timed.
 const MAX_STRIDE: u64 = 1 << 17;
 
 /// A call that is being timed.

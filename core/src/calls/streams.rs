@@ -8,18 +8,18 @@ use std::time::Instant;
 
 use dlv_list::{Index, VecList};
 
-use super::credit::{FIRST_CREDIT, Window, cost};
+use super::credit::{FIRST_CREDIT, ReceiveCredit, cost};
 use super::tag;
 use crate::connection::{Body, Connections, Unread, WhenFull};
 use crate::wire::Violation;
 use crate::wire::tag::{Tag, kind};
 use crate::{CallId, ConnId, Error, KeptMessage, PerConnection, Refused, Responder, StreamEnd};
 
-pub(super) struct Stream {
+pub(super) struct StreamState {
     /// For this side's items.
     credit: i64,
     /// For the peer's.
-    window: Window,
+    given: ReceiveCredit,
     /// The peer's items count as read when their reader says so, and not as they are delivered.
     is_paused: bool,
     /// The caller has sent its last item.
@@ -38,7 +38,7 @@ enum Wait {
 
 #[derive(Default)]
 struct OnConnection {
-    streams: HashMap<StreamEnd, Stream>,
+    streams: HashMap<StreamEnd, StreamState>,
     /// How many of them the peer has opened.
     served: usize,
     short_of_room: VecList<StreamEnd>,
@@ -66,11 +66,11 @@ impl StreamEnd {
 }
 
 impl Streams {
-    pub(super) fn get(&self, end: StreamEnd) -> Option<&Stream> {
+    pub(super) fn get(&self, end: StreamEnd) -> Option<&StreamState> {
         self.0.get(end.conn())?.streams.get(&end)
     }
 
-    fn get_mut(&mut self, end: StreamEnd) -> Option<&mut Stream> {
+    fn get_mut(&mut self, end: StreamEnd) -> Option<&mut StreamState> {
         self.0.get_mut(end.conn())?.streams.get_mut(&end)
     }
 
@@ -80,9 +80,9 @@ impl Streams {
 
     pub(super) fn open(&mut self, end: StreamEnd, deadline: Option<Instant>) {
         let all = self.0.get_or_default(end.conn());
-        let stream = Stream {
+        let stream = StreamState {
             credit: FIRST_CREDIT as i64,
-            window: Window::default(),
+            given: ReceiveCredit::default(),
             is_paused: false,
             is_finished: false,
             wait: None,
@@ -204,7 +204,8 @@ impl Streams {
             return Err(Error::Invalid(why.to_owned()));
         }
         let index = connections.usable(end.conn())?;
-        let may_send = |stream: &Stream| !stream.is_finished || matches!(end, StreamEnd::Server(_));
+        let may_send =
+            |stream: &StreamState| !stream.is_finished || matches!(end, StreamEnd::Server(_));
         let all =
             self.0.get_mut(end.conn()).filter(|all| all.streams.get(&end).is_some_and(may_send));
         Ok((index, all.ok_or(Error::StreamEnded)?))
@@ -255,7 +256,7 @@ impl Streams {
         if stream.is_finished && matches!(end, StreamEnd::Server(_)) {
             return Err("an item follows its stream's finish");
         }
-        stream.window.on_arrival(len)?;
+        stream.given.on_arrival(len)?;
         if !stream.is_paused {
             stream.give_credit(connections, end, cost(len));
         }
@@ -287,10 +288,9 @@ impl Streams {
     }
 }
 
-impl Stream {
+impl StreamState {
     fn give_credit(&mut self, connections: &mut Connections, end: StreamEnd, read: usize) {
-        if let (Some(bytes), Some(index)) =
-            (self.window.on_read(read), connections.find(end.conn()))
+        if let (Some(bytes), Some(index)) = (self.given.on_read(read), connections.find(end.conn()))
         {
             connections.post_ahead(index, end.credit_tag(bytes));
         }

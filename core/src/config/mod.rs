@@ -242,7 +242,7 @@ fn check(settings: &Settings) -> Result<(), (String, String)> {
 }
 
 fn check_auto(listed: &[Transport]) -> Result<(), &'static str> {
-    if listed.is_empty() || listed.contains(&Transport::Auto) {
+    if listed.is_empty() || !listed.iter().all(value::is_for_auto) {
         Err("list one or more of shm, rdma, and tcp or tls")
     } else if listed.contains(&Transport::Tcp) && listed.contains(&Transport::Tls) {
         Err("with tcp beside tls, anyone could go round TLS; keep one of them")

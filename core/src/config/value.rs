@@ -132,6 +132,10 @@ fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
+pub(super) fn is_for_auto(transport: &Transport) -> bool {
+    TRANSPORTS.iter().any(|(_, named)| named == transport)
+}
+
 fn read_transports(value: &Value) -> Read<Vec<Transport>> {
     let text = value.joined();
     let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());

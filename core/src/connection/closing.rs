@@ -1,6 +1,7 @@
 //! The ways in which a connection ends. [`Phase`] has the states.
 
 use super::phase::{Exchanged, Graceful, Phase};
+use super::schedule::Attention;
 use super::{Connection, Connections, Event, Host, Wants};
 use crate::CloseReason;
 use crate::base::millis;
@@ -21,7 +22,7 @@ pub(super) fn wind_down(host: &mut impl Host, index: usize) -> bool {
     if connections.slots[index].has_transfers() {
         // Their results come first, and wait until the card has let go of their memory.
         connections.change(index, |state| state.phase.cut(reason));
-        connections.slots[index].marks.is_attentive = true;
+        connections.slots[index].marks.attend(Attention::Chores);
     } else if connections.schedule.may_finish() {
         Connections::finish(host, index, reason);
     } else {
@@ -126,12 +127,10 @@ impl Connections {
     /// Frees the slot, unless its link must stay.
     pub(super) fn linger(&mut self, index: usize) {
         let conn = &mut self.slots[index];
-        conn.marks.is_attentive = conn.link.as_mut().is_some_and(|link| link.must_linger());
-        conn.marks.awaits_only_link = false;
-        if conn.marks.is_attentive {
-            return;
+        if conn.link.as_mut().is_some_and(|link| link.must_linger()) {
+            return conn.marks.attend(Attention::Chores);
         }
-        conn.marks.is_due = false;
+        conn.marks.attention = Attention::None;
         self.schedule.vacate(index, &mut conn.marks);
         if let Some(link) = conn.link.take() {
             link.loans().for_each(|buf| self.account.discharge(&conn.holdings, Holding::Lent, buf));

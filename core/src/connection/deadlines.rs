@@ -5,7 +5,8 @@ use super::{Connections, Event, Wants};
 use crate::CloseReason;
 use crate::base::{Standstill, millis};
 
-/// A peer that has taken none of its many answers for this many milliseconds counts as stuck.
+/// A peer that has taken none of its many answers for this many milliseconds counts as stuck. Less
+/// would end a standoff sooner, and fail the calls of a peer that only pauses.
 const STUCK_AFTER: u64 = 500;
 
 /// Watches for a peer that takes nothing, and for a message that finds no room in the pool.
@@ -48,7 +49,7 @@ impl Connections {
     /// Whether a tick would find nothing to do until the connection is next heated.
     fn is_dormant(&self, index: usize) -> bool {
         let conn = &self.slots[index];
-        let is_in_use = conn.state().is_hot || conn.marks.is_attentive || conn.open_calls() > 0;
+        let is_in_use = conn.state().is_hot || conn.marks.is_attended() || conn.open_calls() > 0;
         !is_in_use && conn.link.as_ref().is_some_and(|link| link.is_dormant())
     }
 

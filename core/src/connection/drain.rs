@@ -122,7 +122,7 @@ impl Connection {
             || self.open_calls() > 0
             || self.has_transfers();
         let traffic = self.meters.sent.count.get() + self.meters.received.count.get()
-            - self.details.publications;
+            - self.details.layers.publications;
         self.details.stall.traffic.look((!is_busy).then_some(traffic), now).is_some()
     }
 }

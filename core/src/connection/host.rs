@@ -24,20 +24,20 @@ pub(crate) trait Host: Sized {
         handler: &mut (impl Handler<Self> + ?Sized),
     );
 
-    /// A layer has said that it [needs room](super::slot::Details::layer_need), and there may be some.
+    /// A layer has said that it [needs room](super::slot::LayerState::need), and there may be some.
     fn on_room(&mut self, index: usize);
 
     /// What was refused [on behalf of calls](Connections::on_behalf_of_calls) may have room now.
     fn on_room_for_calls(&mut self, index: usize);
 
-    /// A message with this tag has waited so long for the pool. Says whether to leave it
-    /// unread, in which case its layer has done what that calls for.
+    /// A message with this tag has waited this long for room in the pool. Returns true to drop it unread,
+    /// in which case its layer has already dealt with the loss, such as by failing the call.
     fn forgoes(&mut self, index: usize, tag: Tag, waited: Duration) -> bool;
 
     /// The connection is over. What the layers report now comes before its `Closed` event.
     fn on_closed(&mut self, index: usize, reason: &CloseReason);
 
-    /// The same for what waited to be sent on it, which its successor can carry if it has one.
+    /// Follows `on_closed`. The layers move what waited to be sent on `conn` to its successor, or else fail it.
     fn on_superseded(&mut self, conn: ConnId, reason: &CloseReason, successor: Option<ConnId>);
 
     /// Hands an event to the handler.

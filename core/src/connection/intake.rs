@@ -43,7 +43,7 @@ pub(super) enum Intake {
 
 impl Connection {
     fn is_a_caller(&self) -> bool {
-        self.open_calls() > 0 || self.details.has_given_up
+        self.open_calls() > 0 || self.details.layers.has_given_up
     }
 
     fn has_unread_response(&self) -> bool {
@@ -70,7 +70,7 @@ impl Connections {
         Claim::incoming(Holding::Copied, conn.terms.max_copied, conn.is_lost())
     }
 
-    /// One that holds no copy can always have one, which goes on the heap if the pool is empty.
+    /// A connection with no kept copy may always keep one message, which goes on the heap if the pool is empty.
     fn check_copy(&self, index: usize) -> Result<(), Shortage> {
         let holdings = &self.slots[index].holdings;
         match holdings.bytes(Holding::Copied) {
@@ -83,8 +83,14 @@ impl Connections {
     #[inline]
     pub(super) fn gate_if_needed(&mut self, index: usize) {
         if self.check_copy(index).is_err() || self.is_swamped(index) {
-            (self.slots[index].is_gated, self.run_limit) = (true, 0);
+            self.gate(index);
         }
+    }
+
+    /// Has each further message looked at by itself, even in a run that is being delivered.
+    #[inline]
+    fn gate(&mut self, index: usize) {
+        (self.slots[index].is_gated, self.run_limit) = (true, 0);
     }
 
     /// Whether the connection's small messages may have to wait for those that are kept.
@@ -126,7 +132,7 @@ impl Connections {
             (&mut self.slots[index], Claim::new(Holding::Lent, 0, Source::FreeSpace));
         if self.account.check_allowance(&conn.holdings, next) == Err(Shortage::Shared) {
             conn.details.unread_response = conn.link.as_ref().and_then(|link| link.backlog());
-            (conn.is_gated, self.run_limit) = (true, 0);
+            self.gate(index);
             self.endpoint.start_ticks();
         }
     }

@@ -1,10 +1,12 @@
 //! A connection whose peer reads [a topic's log](crate::transport::Log) in place of frames of its own.
 
+use super::schedule::Attention;
 use super::{Connection, Connections};
 use crate::memory::{Claim, Holding, Source, Urgency};
-use crate::transport::{Invitation, WatchedWord};
+use crate::transport::{ChunkLoan, WatchedWord};
 
-/// A peer that has this part of the pool on loan is lent no further chunk, and so is sent copies.
+/// A peer that has this part of the pool on loan is lent no further chunk, and so is sent copies. A
+/// larger part would keep slow readers in the log longer, and let frozen ones hold more.
 const POOL_DIVISOR: usize = 16;
 
 impl Connection {
@@ -23,18 +25,18 @@ impl Connection {
 
 impl Connections {
     /// Gives the word that says whether the peer spins, unless the link or the account has no room.
-    pub(crate) fn lend_log(&mut self, index: usize, invitation: Invitation) -> Option<WatchedWord> {
+    pub(crate) fn lend_log(&mut self, index: usize, chunk_loan: ChunkLoan) -> Option<WatchedWord> {
         self.heat(index);
         let (conn, account) = (&mut self.slots[index], &mut self.account);
-        let extent = invitation.chunk.extent();
+        let extent = chunk_loan.chunk.extent();
         let claim = Claim::new(Holding::Lent, extent.bytes, Source::Application);
         conn.admit_loan(account, claim.with(Urgency::CanWait)).ok()?;
         if conn.holdings.bytes(Holding::Lent) >= account.pool.size() / POOL_DIVISOR {
             return None;
         }
         account.charge(&conn.holdings, Holding::Lent, extent);
-        conn.marks.attend();
-        Some(conn.link.as_mut()?.lend_log(invitation))
+        conn.marks.attend(Attention::Chores);
+        Some(conn.link.as_mut()?.lend_log(chunk_loan))
     }
 
     /// Tells a peer that does not spin on this connection of a frame in the log.

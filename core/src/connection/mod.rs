@@ -37,7 +37,7 @@ pub use event::Event;
 pub(crate) use host::{Handler, Host};
 pub use message::{KeptMessage, Message};
 pub(crate) use receive::serve_hot;
-pub(crate) use room::{Need, Obstacle, Wants};
+pub(crate) use room::{Declined, Need, Obstacle, Wants};
 use schedule::Schedule;
 pub(crate) use send::{WhenFull, check_header};
 use sidelane_polling::fork::Origin;
@@ -60,7 +60,7 @@ pub(crate) struct Connections {
     /// set to 0 when a handler does something that may stand in the next message's way.
     run_limit: usize,
     schedule: Schedule,
-    /// Not if its thread has other work to do meanwhile.
+    /// Whether a poll may rest: not if a Tokio task drives the endpoint.
     pub(crate) may_rest: bool,
     /// Events other than received frames, in order.
     pub(crate) events: VecDeque<Event<'static>>,

@@ -39,6 +39,16 @@ impl Queued {
         Self { flag: header.flag(), is_answer, header: header.bytes().as_ref().into(), content }
     }
 
+    /// A layer's own message, which answers nothing.
+    pub(super) fn notice(tag: Tag, body: &[u8]) -> Self {
+        Self::new(tag.pack(), Content::Notice(body.into()), false)
+    }
+
+    /// An answer whose body is left out.
+    pub(super) fn bare_answer(tag: Tag) -> Self {
+        Self { is_answer: true, ..Self::notice(tag, &[]) }
+    }
+
     fn len(&self) -> usize {
         match &self.content {
             Content::Pooled(buf) => buf.len(),

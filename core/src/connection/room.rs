@@ -10,6 +10,7 @@ use std::collections::BinaryHeap;
 use smallvec::SmallVec;
 
 use super::intake::Blocker;
+use super::schedule::Attention;
 use super::{Connection, Connections, Event};
 use crate::Error;
 use crate::memory::{Account, Claim, Holding, Shortage, Source, Urgency};
@@ -27,7 +28,7 @@ bitflags::bitflags! {
         const QUEUE = 1 << 5;
         /// Its turn in the line for the pool.
         const POOL = 1 << 6;
-        /// It has no more to wait for.
+        /// The wait is over, so report room.
         const NOTHING = 1 << 7;
 
         const WRITABLE_EVENT = 1 << 8;
@@ -47,6 +48,14 @@ pub(crate) enum Need {
     Pool,
     /// Word from the peer, or the close.
     Credit,
+}
+
+/// Why a layer's message was not taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Declined {
+    Until(Need),
+    /// The connection cannot carry it.
+    ForGood,
 }
 
 /// Why a message was not taken.
@@ -114,7 +123,7 @@ impl Connection {
     pub(super) fn want(&mut self, wanted: Wants) {
         self.meters.refusals.add(1);
         self.wants |= wanted;
-        self.marks.attend();
+        self.marks.attend(Attention::Chores);
     }
 
     /// Whether one more large message may be lent, as far as the allowance goes.

@@ -15,27 +15,49 @@ use crate::transport::{Knock, Link, Links, WatchedWord};
 /// This many connections stay hot however quiet they are. Each costs every turn a few nanoseconds,
 /// and spares its next message the knock.
 const ALWAYS_HOT: usize = 4;
-/// A further connection goes cold after two to three such spells with nothing to do. Its peer is asked to
-/// knock one spell before, which is ample for a frame that was on its way to show.
+/// The turns in a spell. With more than `ALWAYS_HOT` hot, a connection goes cold after two to three idle spells. Its
+/// peer is asked to knock one spell earlier, which is ample time for a frame in flight to arrive.
 const TURNS_PER_SPELL: u32 = 1024;
 /// With none to sweep, one cold connection is still looked at in so many turns, since any peer can spoil
 /// another's knock.
 const TURNS_PER_CHECK: u32 = 64;
 /// So that peers which never stop knocking cannot hold a turn up.
 const KNOCKS_IN_A_TURN: usize = 64;
-/// So many turns in a row with nothing to do are a lull.
+/// So many turns in a row with nothing to do are a lull. With fewer, a sweep would delay the answer that
+/// a round trip waits for.
 const LULL: u32 = 64;
 /// Cold connections looked at in a turn of a lull. More would find a cold one's message sooner, and
 /// a hot one's later.
 const LOOKS_IN_LULL: usize = 32;
 /// Cold connections looked at after a turn with work, plus one for each frame or event of that turn.
 const LOOKS_AFTER_WORK: usize = 2;
-/// The further looks that a connection counts as if it only goes on waiting for room. With none, 32
-/// frozen subscribers cost a healthy client two fifths of its calls.
+/// The extra cost, in looks, of sweeping a connection that turns out to have no work, as when it still
+/// waits for room. At 0, 32 frozen subscribers cost a healthy client two fifths of its calls.
 const LOOKS_IN_VAIN: usize = 28;
-/// Once the ends of connections have given this many events, and eight for each hot connection, the
-/// rest wait for the next turn. The second part keeps the turns that they wait through from costing more than they do.
+/// Once closing connections have produced this many events in a turn, plus eight for each hot connection, further
+/// closes wait for the next turn. The eight keep those extra turns from costing more than the closes themselves.
 const CLOSING_EVENTS: usize = 1024;
+
+/// When a connection is [tended](super::tend), from the least often.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Attention {
+    #[default]
+    None,
+    /// In turns that deliver, or in which its link [has results](Link::has_unreported_work).
+    Results,
+    /// In every turn that serves it.
+    Chores,
+    /// Likewise, and at least once more before the endpoint may sleep.
+    Due,
+}
+
+impl Attention {
+    /// What a link needs while it [waits](Link::is_waiting).
+    #[inline(always)]
+    pub(super) fn for_waiting(link: &impl Link) -> Self {
+        if link.shows_what_it_awaits() { Self::Results } else { Self::Chores }
+    }
+}
 
 /// What the schedule knows of one connection.
 #[derive(Default)]
@@ -47,44 +69,31 @@ pub(super) struct Marks {
     is_asked_to_knock: bool,
     /// It is cold, and only the sweep would find its work.
     is_swept: bool,
-    /// It is tended whenever it is served.
-    pub(super) is_attentive: bool,
-    /// It must be served before the endpoint may sleep.
-    pub(super) is_due: bool,
+    pub(super) attention: Attention,
     /// Its next frame cannot be delivered until it is nudged, or its blocker has passed.
     pub(super) is_blocked: bool,
-    /// It is attentive only for its link's sake, and an empty turn can ask that whether it has work.
-    pub(super) awaits_only_link: bool,
 }
 
 impl Marks {
-    /// Has it tended in its next turn.
+    /// Raises the connection's attention to at least this. While it has a link, only tending lowers it.
     #[inline(always)]
-    pub(super) fn attend(&mut self) {
-        (self.is_attentive, self.awaits_only_link) = (true, false);
+    pub(super) fn attend(&mut self, attention: Attention) {
+        self.attention = self.attention.max(attention);
     }
 
-    /// The same if its link has begun to wait, unless that `shows` when it has something to do.
     #[inline(always)]
-    pub(super) fn attend_link(&mut self, shows: bool) {
-        self.awaits_only_link = shows && (self.awaits_only_link || !self.is_attentive);
-        self.is_attentive = true;
+    pub(super) fn is_attended(&self) -> bool {
+        self.attention != Attention::None
     }
 
-    /// Has the end of an operation that its link has just started reported.
-    #[inline(always)]
-    pub(super) fn attend_operation(&mut self, link: &impl Link) {
-        if !link.shows_what_it_awaits() {
-            (self.is_attentive, self.is_due) = (true, true);
-        } else if link.has_unreported_work() {
-            self.attend_link(true);
-        }
-    }
-
-    /// Whether an attentive connection is to be tended whatever its link says.
     #[inline(always)]
     pub(super) fn has_chores(&self) -> bool {
-        !self.awaits_only_link || self.is_due
+        self.attention >= Attention::Chores
+    }
+
+    #[inline(always)]
+    pub(super) fn is_due(&self) -> bool {
+        self.attention == Attention::Due
     }
 }
 
@@ -201,8 +210,7 @@ impl Connections {
     pub(crate) fn nudge(&mut self, index: usize) {
         let conn = &mut self.slots[index];
         if !conn.is_vacant() {
-            (conn.marks.is_attentive, conn.marks.is_due, conn.marks.is_blocked) =
-                (true, true, false);
+            (conn.marks.attention, conn.marks.is_blocked) = (Attention::Due, false);
             self.heat(index);
         }
     }
@@ -274,7 +282,7 @@ impl Connections {
     /// At the end of a spell.
     fn stays_hot(&mut self, index: usize) -> bool {
         let conn = &mut self.slots[index];
-        if take(&mut conn.marks.is_active) || conn.marks.is_due {
+        if take(&mut conn.marks.is_active) || conn.marks.is_due() {
             self.disarm(index);
         } else if replace(&mut conn.marks.is_asked_to_knock, true) {
             return false;
@@ -309,7 +317,8 @@ impl Connections {
         }
     }
 
-    /// Takes connections off the hot list. With `is_midway`, they may have work that no word shows.
+    /// Takes connections off the hot list. `is_midway` means during a poll, when they may have work that no
+    /// watched word shows.
     fn cool(&mut self, stays_hot: fn(&mut Self, usize) -> bool, is_midway: bool) {
         self.flush();
         let mut hot = take(&mut self.schedule.hot);
@@ -319,7 +328,7 @@ impl Connections {
             }
             self.change(index, |state| state.is_hot = false);
             let (conn, word) = (&mut self.slots[index], &mut self.schedule.words[index]);
-            let needs_closer_look = is_midway || conn.marks.is_attentive || conn.marks.is_due;
+            let needs_closer_look = is_midway || conn.marks.is_attended();
             word.fix(needs_closer_look);
             conn.marks.is_swept =
                 needs_closer_look || conn.link.as_ref().is_some_and(|link| link.watch(word));
@@ -397,7 +406,7 @@ impl Links for Connections {
 
     #[inline(always)]
     fn wake(&mut self, index: usize) {
-        match self.slots[index].marks.is_attentive {
+        match self.slots[index].marks.is_attended() {
             true => self.nudge(index),
             false => self.heat(index),
         }
@@ -407,12 +416,12 @@ impl Links for Connections {
     fn get_awake<L: Link>(&mut self, index: usize) -> Option<&mut L> {
         let conn = self.slots.get_mut(index)?;
         // Only a hot connection is sendable.
-        if conn.is_sendable() && !conn.marks.is_attentive { L::of(&mut conn.link) } else { None }
+        if conn.is_sendable() && !conn.marks.is_attended() { L::of(&mut conn.link) } else { None }
     }
 
     #[inline]
     fn note_results(&mut self, index: usize) {
-        self.slots[index].marks.attend_link(true);
+        self.slots[index].marks.attend(Attention::Results);
     }
 
     #[inline]

@@ -5,7 +5,8 @@ use sidelane_mempool::Pool;
 use super::body::{Body, Header};
 use super::queue::{Content, MAX_EARLY, Queued};
 use super::room::response_claim;
-use super::{Connection, Connections, Need, Obstacle, Wants};
+use super::schedule::Attention;
+use super::{Connection, Connections, Declined, Need, Obstacle, Wants};
 use crate::base::unlikely;
 use crate::memory::{Account, Claim, Holding, Shortage, Tab, Urgency};
 use crate::transport::{Link, dispatch};
@@ -143,7 +144,6 @@ impl Connections {
     }
 
     /// Sends a layer's message if there is room for it now. That works on a closing connection too.
-    /// Otherwise it gives the room to wait for, unless the connection cannot carry the message.
     #[inline]
     pub(crate) fn offer(
         &mut self,
@@ -151,13 +151,13 @@ impl Connections {
         tag: Tag,
         body: impl Body,
         urgency: Urgency,
-    ) -> Result<(), Option<Need>> {
+    ) -> Result<(), Declined> {
         self.heat(index);
         self.slots[index].transmit(tag.pack(), body, &mut self.account, urgency).map_err(
             |(obstacle, body)| {
                 let is_loan = body.max_len() > self.slots[index].terms.small_message;
                 let loan = is_loan.then(|| body.claim(Holding::Lent, &self.account).with(urgency));
-                self.need_for(index, obstacle, loan)
+                self.decline(index, obstacle, loan)
             },
         )
     }
@@ -169,7 +169,7 @@ impl Connections {
         index: usize,
         len: usize,
         claim: Claim,
-    ) -> Result<(), Option<Need>> {
+    ) -> Result<(), Declined> {
         let conn = &mut self.slots[index];
         let loan = (len > conn.terms.small_message).then_some(claim);
         let outcome = match (conn.check_len(len), conn.has_room()) {
@@ -177,18 +177,18 @@ impl Connections {
             (_, false) => Err(Obstacle::Link),
             _ => loan.map_or(Ok(()), |claim| conn.admit_loan(&mut self.account, claim)),
         };
-        outcome.map_err(|obstacle| self.need_for(index, obstacle, loan))
+        outcome.map_err(|obstacle| self.decline(index, obstacle, loan))
     }
 
     #[cold]
-    fn need_for(&mut self, index: usize, obstacle: Obstacle, loan: Option<Claim>) -> Option<Need> {
+    fn decline(&mut self, index: usize, obstacle: Obstacle, loan: Option<Claim>) -> Declined {
         if let Obstacle::Account(claim, shortage) = obstacle {
             self.await_account(index, claim, shortage);
         }
         match obstacle {
-            Obstacle::Fatal(_) => None,
-            Obstacle::Account(_, Shortage::Pool) => Some(Need::Pool),
-            _ => Some(loan.map_or(Need::Frame, Need::Loan)),
+            Obstacle::Fatal(_) => Declined::ForGood,
+            Obstacle::Account(_, Shortage::Pool) => Declined::Until(Need::Pool),
+            _ => Declined::Until(loan.map_or(Need::Frame, Need::Loan)),
         }
     }
 
@@ -196,20 +196,20 @@ impl Connections {
     /// from the pool, and its body fits any frame.
     pub(crate) fn post(&mut self, index: usize, tag: Tag, body: &[u8]) {
         if self.must_queue(index, tag, body) {
-            self.push(index, Queued::new(tag.pack(), Content::Notice(body.into()), false));
+            self.push(index, Queued::notice(tag, body));
         }
     }
 
     /// The same for an answer, whose body is left out if the connection or the account refuses it.
     pub(crate) fn answer_with_what_fits(&mut self, index: usize, tag: Tag, body: &[u8]) {
-        let (conn, nothing) = (&mut self.slots[index], &[][..]);
+        let conn = &mut self.slots[index];
         let is_taken = match conn.transmit(tag.pack(), body, &mut self.account, Urgency::Normal) {
             Ok(()) => true,
             Err((Obstacle::Fatal(_), _)) => false,
             Err(_) => self.enqueue(index, tag.pack(), body, true).is_ok(),
         };
-        if !is_taken && self.must_queue(index, tag, nothing) {
-            self.push(index, Queued::new(tag.pack(), Content::Notice(nothing.into()), true));
+        if !is_taken && self.must_queue(index, tag, &[]) {
+            self.push(index, Queued::bare_answer(tag));
         }
     }
 
@@ -219,7 +219,7 @@ impl Connections {
         if conn.state().phase.can_send()
             && conn.put_small(tag.pack(), &[][..], &mut self.account.pool).is_err()
         {
-            self.push(index, Queued::new(tag.pack(), Content::Notice([].into()), false));
+            self.push(index, Queued::notice(tag, &[]));
             self.change(index, |state| state.queue.move_last_to_front());
         }
         self.heat(index);
@@ -354,9 +354,10 @@ impl Connection {
                     (frame::LOAN | header.flag(), header.bytes(), buf.extent());
                 dispatch!(&mut self.link, link: L => {
                     link.lend(kind, header.as_ref(), buf, offset);
-                    let shows = link.shows_what_it_awaits();
-                    self.marks.attend_link(shows);
-                    if shows {
+                    let attention = Attention::for_waiting(link);
+                    self.marks.attend(attention);
+                    // Any other is shown when the connection does its chores.
+                    if attention == Attention::Results {
                         link.show_levels(&self.meters);
                     }
                 })

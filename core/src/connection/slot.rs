@@ -30,8 +30,8 @@ pub(crate) struct Connection {
     pub(crate) link: Option<AnyLink>,
     pub(crate) terms: Terms,
     state: Box<State>,
-    /// What `state` comes to, so that a message takes one comparison: `id` while one can be sent at
-    /// once, and whether any can be delivered. Only [`Connections::change`] writes these three.
+    /// Cached from `state`, so that a message costs one comparison. `sendable_as` is `id` while a message can be sent
+    /// at once, and `is_receiving` says whether any can be delivered. Only [`Connections::change`] writes these three.
     sendable_as: ConnId,
     is_receiving: bool,
     pub(super) marks: Marks,
@@ -56,6 +56,19 @@ pub(super) struct State {
     pub(super) queue: Queue,
 }
 
+/// What calls and topics note on a connection, for its intake and its close to go by.
+#[derive(Default)]
+pub(crate) struct LayerState {
+    /// Those among the received messages that were a topic's.
+    pub(crate) publications: u64,
+    /// A call was given up on, so the peer may have a request to read that no open call stands for.
+    pub(crate) has_given_up: bool,
+    /// The room that a layer needs, if it has something for the peer that must go before a close.
+    pub(crate) need: Option<Need>,
+    /// The serial number of the last call of ours that the draining peer serves, once it has said.
+    pub(crate) last_served: Option<u64>,
+}
+
 /// What a small message never touches.
 pub(crate) struct Details {
     pub(crate) peer: Option<Peer>,
@@ -66,19 +79,12 @@ pub(crate) struct Details {
     pub(super) awaited: Awaited,
     /// The link's [backlog](crate::transport::Link::backlog) when a response last took it above its allowance.
     pub(super) unread_response: Option<u64>,
-    /// Those among the received messages that were a topic's.
-    pub(crate) publications: u64,
-    /// A call was given up on, so the peer may have a request to read that no open call stands for.
-    pub(crate) has_given_up: bool,
-    /// The room that a layer needs, if it has something for the peer that must go before a close.
-    pub(crate) layer_need: Option<Need>,
+    pub(crate) layers: LayerState,
     /// Scattered transfers that it may still begin.
     pub(crate) transfers_left: usize,
     pub(crate) grants: Grants,
     pub(super) owes_drain: bool,
     pub(super) peer_is_draining: bool,
-    /// The serial number of the last call of ours that the draining peer serves, once it has said.
-    pub(crate) last_served: Option<u64>,
     pub(super) stall: Stall,
     pub(crate) redial: Option<(Plan, Hello)>,
     /// It is being made over TLS, so what is sent meanwhile is that connection's plain text.
@@ -115,14 +121,11 @@ impl Connection {
             wanted_loan: None,
             awaited: Awaited::default(),
             unread_response: None,
-            publications: 0,
-            has_given_up: false,
-            layer_need: None,
+            layers: LayerState::default(),
             transfers_left: max_transfers,
             grants: Grants::default(),
             owes_drain: false,
             peer_is_draining: false,
-            last_served: None,
             stall: Stall::default(),
             redial: None,
             begins_on_tls: false,
@@ -212,7 +215,7 @@ impl Connection {
         meters.progress_at.set(at);
     }
 
-    /// Notes that, if it is so, after a turn that has delivered so many frames.
+    /// Records progress if this turn delivered frames, or there were sends since the last record.
     #[inline(always)]
     pub(super) fn end_turn(&mut self, delivered: usize, timing: &mut Timing) {
         match delivered {
@@ -221,7 +224,7 @@ impl Connection {
         }
     }
 
-    /// A send leaves that to the next turn, since it has no time to spare.
+    /// Records progress if there were new sends. The send path skips this, to stay fast.
     #[inline(always)]
     pub(super) fn look_for_progress(&mut self, timing: &mut Timing) {
         if self.meters.sent.count.get() != self.noted_sends {

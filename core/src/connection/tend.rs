@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use sidelane_mempool::Pool;
 
 use super::phase::Phase;
+use super::schedule::Attention;
 use super::{Connection, Connections, Event, Handler, Host};
 use crate::memory::{Account, Tab};
 use crate::transport::{Link, OneSided, Operation, dispatch};
@@ -12,7 +13,8 @@ use crate::{CloseReason, ConnId, Outcome, Result};
 
 type Events = VecDeque<Event<'static>>;
 
-/// Only a poll calls it, once it has delivered so many frames. Gives those, and the events that came of it.
+/// Does a connection's chores. Only a poll calls it, after delivering `delivered` frames. Returns that
+/// count plus the events emitted.
 #[inline(never)]
 pub(super) fn tend<L: Link, H: Host>(
     host: &mut H,
@@ -41,7 +43,8 @@ pub(super) fn tend<L: Link, H: Host>(
 }
 
 enum Results {
-    /// With the token and result of the first operation that has ended, which goes round the queue of events.
+    /// No chores are needed. Holds the token and result of the first ended operation, if any, which
+    /// bypasses the event queue.
     Taken(Option<(u64, Result<Outcome>)>),
     NeedChores,
 }
@@ -65,8 +68,7 @@ impl Connection {
             report_operations(self.id, link, &mut account.pool, events);
         }
         link.show_levels(&self.meters);
-        self.marks.is_attentive = link.is_waiting();
-        self.marks.awaits_only_link = self.marks.is_attentive;
+        self.marks.attention = if link.is_waiting() { Attention::Results } else { Attention::None };
         Results::Taken(first)
     }
 }
@@ -83,8 +85,7 @@ fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
     let connections = host.connections();
     let conn = &mut connections.slots[index];
     // It counts as having chores until the end shows otherwise, whatever is lent meanwhile.
-    conn.marks.attend();
-    conn.marks.is_due = false;
+    conn.marks.attention = Attention::Chores;
     let Some((link, mut tab)) = conn.with_tab::<L>(&mut connections.account) else { return };
     let outcome = link.tend(&mut tab);
     let has_one_sided_work = link.has_operations() || link.transfer(0).is_some();
@@ -115,13 +116,14 @@ fn do_chores<L: Link, H: Host>(host: &mut H, index: usize) {
     let conn = &mut connections.slots[index];
     conn.show_levels();
     let is_held_up = !conn.wants.is_empty() || conn.has_backlog() || conn.owes_layer();
-    let is_pressing = is_held_up || conn.marks.is_due || !conn.is_usable();
-    conn.marks.is_attentive = is_pressing;
+    let is_pressing = is_held_up || conn.marks.is_due() || !conn.is_usable();
+    if !is_pressing {
+        conn.marks.attention = Attention::None;
+    }
     let Some(link) = L::of(&mut conn.link) else { return };
     link.show_levels(&conn.meters);
     if !is_pressing && link.is_waiting() {
-        (conn.marks.is_attentive, conn.marks.awaits_only_link) =
-            (true, link.shows_what_it_awaits());
+        conn.marks.attention = Attention::for_waiting(link);
     } else if is_held_up && link.needs_ticks() {
         connections.endpoint.start_ticks();
     }
@@ -141,7 +143,7 @@ impl Connection {
     /// Whether a layer has something for the peer, and may still send it.
     #[inline(always)]
     pub(super) fn owes_layer(&self) -> bool {
-        self.details.layer_need.is_some() && self.state().phase.can_send()
+        self.details.layers.need.is_some() && self.state().phase.can_send()
     }
 
     #[inline(always)]
@@ -193,7 +195,11 @@ impl Connections {
         let Connection { link, marks, .. } = &mut self.slots[index];
         dispatch!(link, link: L => {
             link.start(operation);
-            marks.attend_operation(link);
+            if !link.shows_what_it_awaits() {
+                marks.attend(Attention::Due);
+            } else if link.has_unreported_work() {
+                marks.attend(Attention::Results);
+            }
         })
         .expect("the operation was admitted");
     }
@@ -201,19 +207,20 @@ impl Connections {
     /// Whether serving it would achieve anything. Some transports give no other sign of that.
     pub(super) fn has_work(&mut self, index: usize) -> bool {
         let conn = &self.slots[index];
-        let Some(link) = &conn.link else { return conn.marks.is_due };
+        let Some(link) = &conn.link else { return conn.marks.is_due() };
         let has_frame = conn.is_receiving() && link.has_frame();
-        if conn.marks.is_due || has_frame && (!conn.marks.is_blocked || self.is_unblocked(index)) {
+        if conn.marks.is_due() || has_frame && (!conn.marks.is_blocked || self.is_unblocked(index))
+        {
             return true;
         }
-        conn.marks.is_attentive && (link.has_unreported_work() || self.can_go_on_sending(index))
+        conn.marks.is_attended() && (link.has_unreported_work() || self.can_go_on_sending(index))
     }
 
     fn can_go_on_sending(&mut self, index: usize) -> bool {
         let (conn, account) = (&mut self.slots[index], &self.account);
         conn.can_send_backlog(account)
             || conn.owes_layer()
-                && conn.details.layer_need.is_some_and(|need| conn.has_room_for(account, need))
+                && conn.details.layers.need.is_some_and(|need| conn.has_room_for(account, need))
             || self.has_wanted_room(index)
     }
 }

@@ -10,12 +10,12 @@ use sidelane_polling::cycles;
 use crate::base::unlikely;
 use crate::stats::WorkerMeters;
 
-/// Empty turns between two readings.
+/// Empty turns between two readings. Fewer would split busy from idle time more exactly, and slow each turn.
 const STRIDE: u64 = 32;
 /// If `STRIDE` empty turns take more cycles than this, the caller works between polls, so every turn
 /// is timed.
 const SLOW: u64 = 1 << 18;
-/// Stands for the time of the last reading while there is none to count from. No time has passed since it.
+/// The value of `read_at` before the first reading and during a sleep. A span measured from it saturates to 0.
 const ASLEEP: u64 = u64::MAX;
 
 pub(crate) struct Timing {

@@ -12,7 +12,7 @@ pub(crate) const MOST_MOVED: usize = 8 << 20;
 
 pub(crate) struct Unread<T> {
     entries: VecDeque<T>,
-    /// So many of the oldest have been moved, and so many were here at the last ageing.
+    /// Counts of the oldest entries: those moved to the heap, and those already here at the last call of `age`.
     moved: usize,
     aged: usize,
 }
@@ -68,8 +68,8 @@ impl<T> Unread<T> {
         self.moved < self.len()
     }
 
-    /// `move_one` gives the cost of moving an entry, or `None` if that cannot be done now. This gives
-    /// the sum.
+    /// Moves entries to the heap, oldest first, until `move_one` returns `None`. Returns the sum of the
+    /// costs that it reported.
     pub(crate) fn move_all_out(&mut self, move_one: impl FnMut(&mut T) -> Option<usize>) -> usize {
         self.move_out(self.len(), move_one)
     }

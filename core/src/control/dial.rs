@@ -17,6 +17,8 @@ use crate::wire::refusal::{Refusal, more_telling};
 use crate::{Address, CloseReason, Error, Transport};
 
 const MAX_REDIRECTS: usize = 8;
+/// The wait between tries grows from the first to the longest. Shorter ones would find a restarted
+/// server sooner, and load a dead one's host more.
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
 

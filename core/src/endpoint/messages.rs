@@ -100,8 +100,8 @@ impl Endpoint {
         self.connections.keep(message)
     }
 
-    /// Stops delivering a connection's events of arrival, which holds its sender back in time.
-    /// Even a peer's close or death is reported only after what came before it.
+    /// Stops delivering what arrives on a connection, which eventually holds its sender back. Even a peer's
+    /// close or death is reported only after what came before it.
     pub fn pause(&mut self, conn: ConnId) {
         self.connections
             .find(conn)

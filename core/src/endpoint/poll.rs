@@ -259,16 +259,16 @@ impl Endpoint {
         let is_version_2 = connections.slots[index].terms.version > 1;
         let event = tag.and_then(|tag| match tag.kind {
             kind::START..=kind::END => {
-                connections.slots[index].details.publications += 1;
+                connections.slots[index].details.layers.publications += 1;
                 self.topics.on_feed(connections, index, tag, message)
             }
             kind::SHARE if is_version_2 => {
-                connections.slots[index].details.publications += 1;
+                connections.slots[index].details.layers.publications += 1;
                 self.topics.on_share(index, tag);
                 Ok(None)
             }
             kind::LAST_CALL if is_version_2 => {
-                connections.slots[index].details.last_served = Some(tag.serial);
+                connections.slots[index].details.layers.last_served = Some(tag.serial);
                 Ok(None)
             }
             kind::CANCEL => Ok(self.calls.on_cancel(connections, conn, tag)),

@@ -12,7 +12,7 @@ pub(super) struct Revocation {
     window: Window,
     /// The grants under which a change may be under way.
     unconfirmed: Vec<(ConnId, u32)>,
-    /// When to stop waiting for those. `None` while the control thread has its turn.
+    /// When to stop waiting for `unconfirmed`. `None` while the control thread withdraws or moves the window.
     deadline: Option<u64>,
 }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::backoff::Backoff;
 
+/// The events of one turn that begin a spell. With fewer, a light load would keep a core busy.
 const CROWD: usize = 4;
 /// Each event of a spell pays for so much polling in vain, which bounds the CPU time that is wasted.
 const EARNED_BY_EVENT: Duration = Duration::from_nanos(500);

@@ -26,12 +26,12 @@ pub(super) struct StreamInbox {
 
 /// One end of a streamed call, on its connection.
 #[derive(Clone, Copy)]
-pub(super) struct Lane<'a> {
+pub(super) struct CallEnd<'a> {
     pub(super) connection: &'a Connection,
     pub(super) end: StreamEnd,
 }
 
-impl Lane<'_> {
+impl CallEnd<'_> {
     pub(super) async fn recv(self) -> Result<Option<KeptMessage>> {
         let attempt = |core: &mut Core| self.connection.shared.try_item(core, self.end);
         self.connection.hub().until(Condition::Item(self.end.into()), attempt).await

@@ -6,7 +6,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::hub::Core;
-use super::items::Lane;
+use super::items::CallEnd;
 use super::lines::{Condition, Size};
 use super::pending::PendingResult;
 use super::streaming::call_error;
@@ -131,8 +131,8 @@ impl Call {
     /// It ends only by failing, since the status is what ends a stream.
     async fn feed_upstream(&self, stream: &CallStream) -> Result<KeptMessage, CallError> {
         let pass_all = async {
-            while self.lane().has_item().await? {
-                self.lane().pass_oldest(stream.lane()).await?;
+            while self.call_end().has_item().await? {
+                self.call_end().pass_oldest(stream.call_end()).await?;
             }
             Ok(())
         };
@@ -146,7 +146,7 @@ impl Call {
     }
 
     async fn feed_caller(&self, stream: &CallStream) -> Result<KeptMessage, CallError> {
-        let from = stream.lane();
+        let from = stream.call_end();
         while from.has_item().await.map_err(call_error)? {
             let too_slow = async {
                 loop {
@@ -156,7 +156,7 @@ impl Call {
                     }
                 }
             };
-            match race(from.pass_oldest(self.lane()), too_slow).await {
+            match race(from.pass_oldest(self.call_end()), too_slow).await {
                 Ok(()) => {}
                 // The caller has given up, or soon will have.
                 Err(Error::StreamEnded | Error::Closed | Error::Disconnected(_)) => pending().await,
@@ -189,7 +189,7 @@ impl Call {
     }
 }
 
-impl Lane<'_> {
+impl CallEnd<'_> {
     /// Waits for an item, and says whether one has come or they have ended.
     async fn has_item(self) -> Result<bool> {
         let shared = &self.connection.shared;
@@ -198,7 +198,7 @@ impl Lane<'_> {
     }
 
     /// Sends its oldest item on. While that waits it is in the inbox, where it can be set aside.
-    async fn pass_oldest(self, to: Lane<'_>) -> Result<()> {
+    async fn pass_oldest(self, to: CallEnd<'_>) -> Result<()> {
         let mut waiter = Waiter::new(to.connection.hub(), None);
         poll_fn(|cx| {
             // It is taken out for each attempt, so that two handles' locks are never held together.

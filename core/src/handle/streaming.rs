@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::calls::cause_of;
 use super::connection::hand_over;
 use super::hub::Core;
-use super::items::Lane;
+use super::items::CallEnd;
 use super::lines::{Condition, Size};
 use super::waiter::Unfinished;
 use super::{Call, Connection};
@@ -89,7 +89,7 @@ impl CallStream {
     /// [`Error::Call`] if the call has failed, [`Error::StreamEnded`] if it has its response or is
     /// [finished](Self::finish), and otherwise as [`Connection::send`].
     pub async fn send(&self, item: &[u8]) -> Result<()> {
-        self.lane().send(|endpoint, end| endpoint.send_item(end, item)).await
+        self.call_end().send(|endpoint, end| endpoint.send_item(end, item)).await
     }
 
     /// As [`send`](Self::send), with an item that is written in place, as in [`Connection::send_with`].
@@ -102,7 +102,9 @@ impl CallStream {
         max_len: usize,
         mut encode: impl FnMut(&mut [u8]) -> usize,
     ) -> Result<()> {
-        self.lane().send(|endpoint, end| endpoint.send_item_with(end, max_len, &mut encode)).await
+        self.call_end()
+            .send(|endpoint, end| endpoint.send_item_with(end, max_len, &mut encode))
+            .await
     }
 
     /// As [`send`](Self::send), with an item that is handed over, as in [`Connection::send_buf`].
@@ -111,7 +113,7 @@ impl CallStream {
     ///
     /// As [`send`](Self::send) and [`Connection::send_buf`].
     pub async fn send_buf(&self, item: impl Payload) -> Result<()> {
-        self.lane().send_buf(item).await
+        self.call_end().send_buf(item).await
     }
 
     /// Says that the last item has been sent, so the server's [`recv`](Call::recv) gives `None`. The
@@ -119,7 +121,7 @@ impl CallStream {
     pub fn finish(&self) {
         let Ok(mut core) = self.connection.hub().lock() else { return };
         let _ = core.endpoint().map(|endpoint| endpoint.finish(self.call));
-        core.state.lines.wake_first(Condition::ItemRoom(self.lane().end.into()));
+        core.state.lines.wake_first(Condition::ItemRoom(self.call_end().end.into()));
     }
 
     /// The server's next item, or `None` once it has responded.
@@ -128,7 +130,7 @@ impl CallStream {
     ///
     /// Why the call has no response, once all the items that arrived have been taken.
     pub async fn recv(&self) -> Result<Option<KeptMessage>, CallError> {
-        self.lane().recv().await.map_err(call_error)
+        self.call_end().recv().await.map_err(call_error)
     }
 
     /// Waits for the call's status, and takes the response out, which leaves an empty one.
@@ -139,7 +141,7 @@ impl CallStream {
     ///
     /// As [`Connection::call`].
     pub async fn response(&self) -> Result<KeptMessage, CallError> {
-        let (first, end) = (self.connection.shared.first, self.lane().end);
+        let (first, end) = (self.connection.shared.first, self.call_end().end);
         let attempt = |core: &mut Core| {
             let inbox = core.state.inbound(first).streams.get_mut(&end);
             let inbox = inbox.expect("it lasts as long as its call");
@@ -156,8 +158,8 @@ impl CallStream {
             .map_err(call_error)
     }
 
-    pub(super) fn lane(&self) -> Lane<'_> {
-        Lane { connection: &self.connection, end: self.call.into() }
+    pub(super) fn call_end(&self) -> CallEnd<'_> {
+        CallEnd { connection: &self.connection, end: self.call.into() }
     }
 }
 
@@ -188,7 +190,7 @@ impl Call {
     /// If the call ends unfinished, once all the items that arrived have been taken:
     /// [`Error::Disconnected`] after its connection's close, and otherwise [`Error::StreamEnded`].
     pub async fn recv(&self) -> Result<Option<KeptMessage>> {
-        self.lane().recv().await
+        self.call_end().recv().await
     }
 
     /// Sends the caller a copy of `item`, as soon as there is credit and room. End the stream with
@@ -199,7 +201,7 @@ impl Call {
     /// [`Error::StreamEnded`] once it has been answered or its caller has given up, [`Error::Invalid`] for
     /// a plain call, and otherwise as [`Connection::send`].
     pub async fn send(&self, item: &[u8]) -> Result<()> {
-        self.lane().send(|endpoint, end| endpoint.send_item(end, item)).await
+        self.call_end().send(|endpoint, end| endpoint.send_item(end, item)).await
     }
 
     /// As [`send`](Self::send), with an item that is written in place, as in [`Connection::send_with`].
@@ -212,7 +214,9 @@ impl Call {
         max_len: usize,
         mut encode: impl FnMut(&mut [u8]) -> usize,
     ) -> Result<()> {
-        self.lane().send(|endpoint, end| endpoint.send_item_with(end, max_len, &mut encode)).await
+        self.call_end()
+            .send(|endpoint, end| endpoint.send_item_with(end, max_len, &mut encode))
+            .await
     }
 
     /// As [`send`](Self::send), with an item that is handed over, as in [`Connection::send_buf`].
@@ -221,15 +225,15 @@ impl Call {
     ///
     /// As [`send`](Self::send) and [`Connection::send_buf`].
     pub async fn send_buf(&self, item: impl Payload) -> Result<()> {
-        self.lane().send_buf(item).await
+        self.call_end().send_buf(item).await
     }
 
-    pub(super) fn lane(&self) -> Lane<'_> {
-        Lane { connection: &self.served.owed.connection, end: self.served.owed.responder.into() }
+    pub(super) fn call_end(&self) -> CallEnd<'_> {
+        CallEnd { connection: &self.served.owed.connection, end: self.served.owed.responder.into() }
     }
 }
 
-impl Lane<'_> {
+impl CallEnd<'_> {
     async fn send_buf(self, item: impl Payload) -> Result<()> {
         let mut item = Some(item);
         self.send(|endpoint, end| hand_over(&mut item, |item| endpoint.send_item_buf(end, item)))

@@ -10,7 +10,7 @@ use futures_sink::Sink;
 
 use super::connection::Shared;
 use super::hub::{Core, Hub};
-use super::items::Lane;
+use super::items::CallEnd;
 use super::lines::{Condition, Size, Work};
 use super::waiter::{Unfinished, Waiter};
 use super::{Call, CallStream, Connection, Subscription, Update};
@@ -124,19 +124,19 @@ pub struct Items {
 impl CallStream {
     /// Its server's items, as from [`recv`](Self::recv). An error is an [`Error::Call`].
     pub fn items(&self) -> Items {
-        self.lane().into()
+        self.call_end().into()
     }
 }
 
 impl Call {
     /// Its caller's items, as from [`recv`](Self::recv).
     pub fn items(&self) -> Items {
-        self.lane().into()
+        self.call_end().into()
     }
 }
 
-impl From<Lane<'_>> for Items {
-    fn from(Lane { connection, end }: Lane<'_>) -> Self {
+impl From<CallEnd<'_>> for Items {
+    fn from(CallEnd { connection, end }: CallEnd<'_>) -> Self {
         Self { connection: connection.clone(), end }
     }
 }

@@ -131,7 +131,7 @@ impl Totals {
 
 /// Where the bytes of a received message lie.
 #[derive(Clone, Copy)]
-enum Place {
+enum KeptIn {
     Pool(Holding),
     /// They are charged as a copy, though they take nothing from the pool.
     Heap,
@@ -144,7 +144,7 @@ enum Place {
 /// The charge for one received message, which ends when this is dropped.
 pub(crate) struct Receipt {
     holdings: Arc<Holdings>,
-    place: Place,
+    kept_in: KeptIn,
     charge: usize,
     /// The message's length, once the application keeps it.
     kept: usize,
@@ -153,20 +153,20 @@ pub(crate) struct Receipt {
 }
 
 impl Receipt {
-    fn new(holdings: &Arc<Holdings>, place: Place, charge: usize) -> Self {
-        Self { holdings: holdings.clone(), place, charge, kept: 0, is_shared: false.into() }
+    fn new(holdings: &Arc<Holdings>, kept_in: KeptIn, charge: usize) -> Self {
+        Self { holdings: holdings.clone(), kept_in, charge, kept: 0, is_shared: false.into() }
     }
 
     pub(super) fn in_pool(holdings: &Arc<Holdings>, holding: Holding, charge: usize) -> Self {
         holdings.levels[holding as usize].fetch_add(one_message(charge), Relaxed);
         holdings.totals.incoming.fetch_add(charge, Relaxed);
-        Self::new(holdings, Place::Pool(holding), charge)
+        Self::new(holdings, KeptIn::Pool(holding), charge)
     }
 
     pub(crate) fn on_heap(holdings: &Arc<Holdings>, len: usize) -> Self {
         let charge = len.max(super::LEAST_CHARGE);
         holdings.levels[Holding::Copied as usize].fetch_add(one_message(charge), Relaxed);
-        Self::new(holdings, Place::Heap, charge)
+        Self::new(holdings, KeptIn::Heap, charge)
     }
 
     /// All connections share `budget`, and each gets one more message while it has no more than is left.
@@ -175,12 +175,12 @@ impl Receipt {
         (levels.iter().map(|level| level.load(Relaxed)).sum::<usize>() <= budget).then(|| {
             let charge = len.max(super::LEAST_CHARGE);
             levels.iter().for_each(|level| _ = level.fetch_add(charge, Relaxed));
-            Self::new(holdings, Place::Aside, charge)
+            Self::new(holdings, KeptIn::Aside, charge)
         })
     }
 
     pub(crate) fn at_sender(holdings: &Arc<Holdings>) -> Self {
-        Self::new(holdings, Place::Sender, 0)
+        Self::new(holdings, KeptIn::Sender, 0)
     }
 
     /// Counts its message as kept by the application.
@@ -204,21 +204,21 @@ impl Drop for Receipt {
         let Holdings { levels, kept_message_bytes, set_aside, is_awaited, index, totals } =
             &*self.holdings;
         kept_message_bytes.fetch_sub(self.kept, Relaxed);
-        let holding = match self.place {
-            Place::Pool(holding) => {
+        let holding = match self.kept_in {
+            KeptIn::Pool(holding) => {
                 if !*self.is_shared.get_mut() {
                     totals.incoming.fetch_sub(self.charge, SeqCst);
                 }
                 Some(holding)
             }
-            Place::Heap => Some(Holding::Copied),
-            Place::Aside => {
+            KeptIn::Heap => Some(Holding::Copied),
+            KeptIn::Aside => {
                 set_aside.fetch_sub(self.charge, Relaxed);
                 totals.set_aside.fetch_sub(self.charge, Relaxed);
                 return;
             }
             // The worker has to give it back.
-            Place::Sender => None,
+            KeptIn::Sender => None,
         };
         if let Some(holding) = holding {
             levels[holding as usize].fetch_sub(one_message(self.charge), SeqCst);

@@ -20,9 +20,9 @@ struct Waiting<T> {
 }
 
 /// One client's place in a backlog, held from its request on.
-pub(crate) struct Place<T>(Arc<Waiting<T>>, Ticket);
+pub(crate) struct BacklogEntry<T>(Arc<Waiting<T>>, Ticket);
 
-impl<T> Place<T> {
+impl<T> BacklogEntry<T> {
     pub(crate) fn fill(self, item: T) {
         let Self(queue, ticket) = self;
         lock(&queue.items).push_back((item, ticket));
@@ -43,14 +43,14 @@ impl<T: Send + 'static> Backlog<T> {
         address: Address,
         pattern: Pattern,
         config: &Config,
-        answer: impl Fn(Request, Place<T>) + Send + Sync + 'static,
+        answer: impl Fn(Request, BacklogEntry<T>) + Send + Sync + 'static,
     ) -> Result<Self> {
         let count = new_eventfd(0, EventfdFlags::SEMAPHORE)?;
         let queue = Arc::new(Waiting { items: Mutex::default(), count });
         let (theirs, places, limit) =
             (queue.clone(), Tally::default(), config.settings.pending_requests);
         let server = Server::Foreign(Arc::new(move |mut request| match places.count() < limit {
-            true => answer(request, Place(theirs.clone(), places.ticket())),
+            true => answer(request, BacklogEntry(theirs.clone(), places.ticket())),
             false => request.refuse(Refusal::crowded(limit)),
         }));
         let control = Control::shared()?;

@@ -12,6 +12,7 @@ use crate::config::Settings;
 use crate::transport::verbs::{Arrival, Bare, Dimensions};
 use crate::{Address, CloseReason, Config, Error, Request, Result};
 
+/// The send queue's depth. More would keep more short messages in flight, for more pinned memory.
 const SENDS: usize = 64;
 /// The room for sending, in longest messages.
 const OUTBOX: usize = 4;

@@ -16,9 +16,10 @@ use crate::stats::Stats;
 use crate::topics::Exchange;
 use crate::{Clock, Endpoint, ListenOptions, Listener, Mailbox, Pages, Policy, Result, Stopper};
 
-/// Items of mail, or timers, in one turn.
+/// Items of mail, or timers, in one turn. More would keep messages waiting longer.
 const BATCH: usize = 64;
-/// A worker with timers reads the clock once in this many turns, and after each sleep.
+/// A worker with timers reads the clock once in this many turns, and after each sleep. Fewer would make
+/// timers more punctual, and every turn slower.
 const TURNS_PER_CLOCK_READ: u32 = 16;
 /// How often a sleeping worker looks at a clock that is moved by hand.
 const MANUAL_CLOCK_NAP: Duration = Duration::from_millis(1);

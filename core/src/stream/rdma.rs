@@ -4,7 +4,7 @@ use sidelane_polling::fork::ProcessBound;
 
 use super::Stream;
 use super::driver::ByteLink;
-use crate::raw::backlog::{Backlog, Place};
+use crate::raw::backlog::{Backlog, BacklogEntry};
 use crate::raw::session::{self, HandOver, Protocol};
 use crate::transport::verbs::Bare;
 use crate::transport::verbs::rsockets::wire::{self, Hello};
@@ -40,7 +40,11 @@ pub(super) fn listen(address: Address, config: &Config) -> Result<Backlog<Stream
     })
 }
 
-fn accept(request: Request, place: Place<Stream>, config: Config) -> Result<(), CloseReason> {
+fn accept(
+    request: Request,
+    place: BacklogEntry<Stream>,
+    config: Config,
+) -> Result<(), CloseReason> {
     let theirs =
         request.peer().data.get(wire::prefix(request.listener().address().service()).len()..);
     let theirs = Hello::decode(theirs.unwrap_or_default()).map_err(CloseReason::Protocol)?;

@@ -1,7 +1,7 @@
 //! Sending to one subscriber, and catching it up in its turn.
 
 use super::{Lag, Member, Topic, Topics, cost};
-use crate::connection::{Connections, Need};
+use crate::connection::{Connections, Declined, Need};
 use crate::memory::{Holding, Urgency};
 use crate::wire::tag::{Tag, kind};
 use crate::{Ending, Event, SharedBuf};
@@ -12,7 +12,7 @@ const TURNS: usize = 64;
 /// A connection's members wait in a line for each kind of [`Need`], so that none stands behind
 /// another that waits for something scarcer.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Line {
+pub(super) enum FeedLine {
     Frame,
     Loan,
     Pool,
@@ -21,9 +21,9 @@ pub(super) enum Line {
     Start,
 }
 
-const LINES: [Line; 4] = [Line::Frame, Line::Loan, Line::Pool, Line::Credit];
+const LINES: [FeedLine; 4] = [FeedLine::Frame, FeedLine::Loan, FeedLine::Pool, FeedLine::Credit];
 
-impl Line {
+impl FeedLine {
     fn of(need: Need) -> Self {
         match need {
             Need::Frame => Self::Frame,
@@ -46,18 +46,18 @@ impl Member {
     }
 
     pub(super) fn awaits_memory(&self) -> bool {
-        matches!(self.line, Some((Line::Loan | Line::Pool, _)))
+        matches!(self.line, Some((FeedLine::Loan | FeedLine::Pool, _)))
     }
 
     pub(super) fn is_early(&self) -> bool {
-        matches!(self.line, Some((Line::Start, _)))
+        matches!(self.line, Some((FeedLine::Start, _)))
     }
 
     /// A close waits for the backlog, so it must not wait for the subscriber's application too.
     #[inline]
-    pub(super) fn check_credit(&self, connections: &Connections) -> Result<(), Option<Need>> {
+    pub(super) fn check_credit(&self, connections: &Connections) -> Result<(), Declined> {
         let may_send = self.credit > 0 || !connections.slots[self.conn.index()].is_usable();
-        if may_send { Ok(()) } else { Err(Some(Need::Credit)) }
+        if may_send { Ok(()) } else { Err(Declined::Until(Need::Credit)) }
     }
 
     /// As [`Connections::offer`]. A slow subscriber keeps each message from the pool for long, and so
@@ -68,7 +68,7 @@ impl Member {
         connections: &mut Connections,
         sequence: u64,
         body: &SharedBuf,
-    ) -> Result<(), Option<Need>> {
+    ) -> Result<(), Declined> {
         self.check_credit(connections)?;
         let is_slow = self.probation > 0
             || self.lag.may_skip()
@@ -99,8 +99,8 @@ impl Topics {
 
     pub(super) fn wait_for_start(&mut self, key: usize) {
         let member = &mut self.members[key];
-        let line = &mut self.feeds[member.conn.index()].lines[Line::Start as usize];
-        member.line = Some((Line::Start, line.push_back(key)));
+        let line = &mut self.feeds[member.conn.index()].lines[FeedLine::Start as usize];
+        member.line = Some((FeedLine::Start, line.push_back(key)));
     }
 
     pub(super) fn start_if_due(&mut self, connections: &mut Connections, key: usize) {
@@ -110,7 +110,7 @@ impl Topics {
     }
 
     fn join_line(&mut self, connections: &mut Connections, key: usize, need: Need) {
-        let (member, line) = (&mut self.members[key], Line::of(need));
+        let (member, line) = (&mut self.members[key], FeedLine::of(need));
         let (index, feeds) = (member.conn.index(), &mut self.feeds[member.conn.index()]);
         member.line = Some((line, feeds.lines[line as usize].push_back(key)));
         if let Need::Loan(claim) = need {
@@ -130,12 +130,12 @@ impl Topics {
     fn show_need(&self, connections: &mut Connections, index: usize) {
         let feeds = &self.feeds[index];
         let first = LINES.into_iter().find(|line| !feeds.lines[*line as usize].is_empty());
-        connections.slots[index].details.layer_need = first.and_then(|line| match line {
-            Line::Frame => Some(Need::Frame),
-            Line::Loan => feeds.refused_loan.map(Need::Loan),
-            Line::Pool => Some(Need::Pool),
-            Line::Credit => Some(Need::Credit),
-            Line::Start => None,
+        connections.slots[index].details.layers.need = first.and_then(|line| match line {
+            FeedLine::Frame => Some(Need::Frame),
+            FeedLine::Loan => feeds.refused_loan.map(Need::Loan),
+            FeedLine::Pool => Some(Need::Pool),
+            FeedLine::Credit => Some(Need::Credit),
+            FeedLine::Start => None,
         });
     }
 
@@ -148,7 +148,7 @@ impl Topics {
             Lag::Latest => 1,
             _ => member.credit.saturating_add_unsigned(tag.serial),
         };
-        if matches!(member.line, Some((Line::Credit, _))) {
+        if matches!(member.line, Some((FeedLine::Credit, _))) {
             self.leave_line(connections, key);
             self.fall_behind(connections, key);
         }
@@ -158,7 +158,7 @@ impl Topics {
     pub(crate) fn catch_up(&mut self, connections: &mut Connections, index: usize) {
         let is_usable = connections.slots[index].is_usable();
         let mut turns = 0..TURNS;
-        for line in LINES.into_iter().filter(|line| *line != Line::Credit || !is_usable) {
+        for line in LINES.into_iter().filter(|line| *line != FeedLine::Credit || !is_usable) {
             while let Some(&key) = self.feeds[index].lines[line as usize].front() {
                 if turns.next().is_none() {
                     return connections.nudge(index);
@@ -166,10 +166,10 @@ impl Topics {
                 self.leave_line(connections, key);
                 match self.feed(connections, key) {
                     Ok(()) => {}
-                    Err(None) => self.dismiss(connections, key, Ending::TooLarge),
-                    Err(Some(need)) => {
+                    Err(Declined::ForGood) => self.dismiss(connections, key, Ending::TooLarge),
+                    Err(Declined::Until(need)) => {
                         self.join_line(connections, key, need);
-                        if Line::of(need) == line || !connections.slots[index].has_room() {
+                        if FeedLine::of(need) == line || !connections.slots[index].has_room() {
                             break;
                         }
                     }
@@ -178,7 +178,7 @@ impl Topics {
         }
     }
 
-    fn feed(&mut self, connections: &mut Connections, key: usize) -> Result<(), Option<Need>> {
+    fn feed(&mut self, connections: &mut Connections, key: usize) -> Result<(), Declined> {
         let member = &mut self.members[key];
         let (index, topic) = (member.conn.index(), member.topic);
         if member.is_skipping {

@@ -1,7 +1,7 @@
 //! What becomes of a message that a subscriber cannot be sent at once, by its [`Lag`].
 
 use super::{Lag, Member, PROBATION, Topic, Topics};
-use crate::connection::{Connections, Need};
+use crate::connection::{Connections, Declined, Need};
 use crate::memory::{Claim, Holding, Source, Urgency};
 use crate::{CloseReason, Ending};
 
@@ -15,7 +15,7 @@ impl Topic {
         member: &Member,
         len: usize,
         source: Source,
-    ) -> Result<(), Option<Need>> {
+    ) -> Result<(), Declined> {
         let index = member.conn.index();
         let (conn, is_waiting) = (&connections.slots[index], member.cursor < member.end);
         let claim = |holding| Claim::new(holding, len, source);
@@ -24,23 +24,25 @@ impl Topic {
             let is_short = !is_waiting
                 && !connections.account.leaves_reserve(&conn.holdings, claim(Holding::Backlog));
             let is_only_short = is_short
-                && connections.try_out(index, len, claim(Holding::Lent)) == Err(Some(Need::Pool));
-            return if is_only_short { Err(Some(Need::Pool)) } else { Ok(()) };
+                && connections.try_out(index, len, claim(Holding::Lent))
+                    == Err(Declined::Until(Need::Pool));
+            return if is_only_short { Err(Declined::Until(Need::Pool)) } else { Ok(()) };
         }
         if is_waiting && member.end - member.cursor >= self.options.backlog as u64 {
-            return Err(Some(Need::Frame));
+            return Err(Declined::Until(Need::Frame));
         }
         let backlog = claim(Holding::HeldBacklog).with(Urgency::Promised);
         if connections.account.admit(&conn.holdings, backlog).is_ok() || !conn.is_usable() {
             return Ok(());
         } else if is_waiting || member.line.is_some() {
-            return Err(Some(Need::Frame));
+            return Err(Declined::Until(Need::Frame));
         }
         member.check_credit(connections)?;
         // A message that its connection cannot carry ends the subscription, and so waits for nothing.
-        connections
-            .try_out(index, len, claim(Holding::Lent))
-            .or_else(|need| need.map_or(Ok(()), |_| Err(need)))
+        match connections.try_out(index, len, claim(Holding::Lent)) {
+            Err(Declined::ForGood) => Ok(()),
+            outcome => outcome,
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{ConnId, Ending, Event};
 
 /// A subscription that the publisher has yet to take.
 #[derive(Clone, Copy)]
-pub(super) struct Application {
+pub(super) struct SubscribeRequest {
     pub(super) conn: ConnId,
     pub(super) number: u32,
     options: SubscribeOptions,
@@ -25,7 +25,10 @@ fn end(connections: &mut Connections, index: usize, number: u32, reason: Ending)
 
 impl Topic {
     /// The number that a subscription begins with, and the first that it can be sent.
-    fn start_of(&self, Application { options, has_waited, .. }: Application) -> (u64, u64) {
+    fn start_of(
+        &self,
+        SubscribeRequest { options, has_waited, .. }: SubscribeRequest,
+    ) -> (u64, u64) {
         // A replica may be behind. One that has waited is owed all that was published since the opening.
         let replica = self.replica.as_ref().filter(|_| !has_waited);
         let next = replica.map_or(self.next, |replica| replica.next_of_runtime());
@@ -58,7 +61,7 @@ impl Topics {
         tag: Tag,
         name: &[u8],
     ) -> Result<Option<Event<'static>>, Violation> {
-        let application = self.read_application(connections, conn, tag)?;
+        let request = self.read_request(connections, conn, tag)?;
         if name.len() > MAX_NAME {
             return Err("a topic's name is too long");
         }
@@ -66,20 +69,20 @@ impl Topics {
         self.take_news(connections);
         let name = String::from_utf8(name.to_vec()).ok();
         match (name.as_ref().and_then(|name| self.names.get(name)), name) {
-            (Some(&key), _) => self.join(connections, key, application),
-            (None, Some(name)) if application.options.waits => self.waitlist.add(name, application),
+            (Some(&key), _) => self.join(connections, key, request),
+            (None, Some(name)) if request.options.waits => self.waitlist.add(name, request),
             _ => end(connections, conn.index(), tag.number, Ending::NoSuchTopic),
         }
         // Taken from the queue, so that `Joined` cannot overtake the `Left` of one that it replaces.
         Ok(if connections.events.len() == 1 { connections.events.pop_back() } else { None })
     }
 
-    fn read_application(
+    fn read_request(
         &mut self,
         connections: &Connections,
         conn: ConnId,
         Tag { number, serial, budget, .. }: Tag,
-    ) -> Result<Application, Violation> {
+    ) -> Result<SubscribeRequest, Violation> {
         let (index, seek) = (conn.index(), self.feeds(conn.index()).seek.take());
         if seek.is_some_and(|(sought, _)| sought != number) {
             return Err("a seek is not followed by its subscription");
@@ -101,24 +104,24 @@ impl Topics {
             _ if budget > 0 && is_version_2 => i64::from(budget) << 10,
             _ => i64::MAX,
         };
-        Ok(Application { conn, number, options, credit, has_waited: false })
+        Ok(SubscribeRequest { conn, number, options, credit, has_waited: false })
     }
 
     /// Takes the subscriptions that have waited for a topic of this one's name.
     pub(super) fn join_waiting(&mut self, connections: &mut Connections, key: usize) {
-        for application in self.waitlist.take(&self.topics[key].name) {
-            self.join(connections, key, Application { has_waited: true, ..application });
+        for request in self.waitlist.take(&self.topics[key].name) {
+            self.join(connections, key, SubscribeRequest { has_waited: true, ..request });
         }
     }
 
-    fn join(&mut self, connections: &mut Connections, topic_key: usize, application: Application) {
-        let Application { conn, number, options, credit, .. } = application;
+    fn join(&mut self, connections: &mut Connections, topic_key: usize, request: SubscribeRequest) {
+        let SubscribeRequest { conn, number, options, credit, .. } = request;
         let (index, lag, topic) = (conn.index(), options.lag, &mut self.topics[topic_key]);
         if lag == Lag::Hold && !topic.options.allows_hold {
             return end(connections, index, number, Ending::HoldRefused);
         }
         topic.tell_workers_of_joining(lag);
-        let (first, cursor) = topic.start_of(application);
+        let (first, cursor) = topic.start_of(request);
         let mut member = Member {
             conn,
             number,

@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use backlog::Backlog;
 use dlv_list::{Index, VecList};
-use feeding::Line;
+use feeding::FeedLine;
 use history::{Histories, History};
 pub use options::{Lag, SubscribeOptions, TopicOptions};
 pub use publishing::Subscriber;
@@ -129,7 +129,7 @@ struct Member {
     /// It is sent more while this is positive.
     credit: i64,
     /// Where it stands while it has something to be sent, or holds its topic back.
-    line: Option<(Line, Index<usize>)>,
+    line: Option<(FeedLine, Index<usize>)>,
     /// Its place in its connection's `sheddable`.
     age: Option<Index<usize>>,
     /// The length of a message that was refused because of it, for which `TopicReady` is owed.
@@ -163,7 +163,7 @@ impl Member {
 struct Feeds {
     /// The peer's, by its numbers for them.
     members: BTreeMap<u32, usize>,
-    /// By [`Line`].
+    /// By [`FeedLine`].
     lines: [VecList<usize>; 5],
     /// The last large message that the connection's allowance refused.
     refused_loan: Option<Claim>,

@@ -13,6 +13,7 @@ use crate::wire::tag::{SHARED, Tag, kind};
 
 /// A group forms after so many small messages in a row, and no sooner than that after the last one.
 pub(super) const RUN: u64 = 16;
+/// A lone subscriber gets one copy either way, and a copy needs no loan.
 const FEWEST_MEMBERS: usize = 2;
 
 #[derive(Default)]
@@ -208,8 +209,8 @@ impl Group {
             }
             *named = Some(member.number);
         }
-        let invitation = self.log.invitation();
-        let Some(sleep) = invitation.and_then(|it| connections.lend_log(index, it)) else {
+        let chunk_loan = self.log.chunk_loan();
+        let Some(sleep) = chunk_loan.and_then(|it| connections.lend_log(index, it)) else {
             return false;
         };
         self.seats.push((index, sleep));

@@ -17,9 +17,9 @@ pub fn records(bytes: &[u8]) {
 #[cfg(verbs)]
 pub fn packet(bytes: &[u8]) {
     use super::Frames as _;
-    use super::verbs::frames::{Frames, Shape};
+    use super::verbs::frames::{FrameShape, Frames};
     use super::verbs::packet::{HEADER, Header};
-    let mut last = Shape::default();
+    let mut last = FrameShape::default();
     let mut unread = Header::decode(bytes).map_or(&[][..], |_| &bytes[HEADER..]);
     while let Ok(mut frames) = Frames::new(unread, &mut last, SMALL_MESSAGE) {
         loop {

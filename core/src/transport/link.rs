@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{AnyLink, Invitation, OneSided, WatchedWord};
+use super::{AnyLink, ChunkLoan, OneSided, WatchedWord};
 use crate::memory::{Charged, PoolId, Shortage, Tab};
 use crate::stats::{ConnMeters, QueueProbe};
 use crate::wire::Violation;
@@ -35,8 +35,8 @@ pub(crate) trait Link: OneSided + Send {
     /// Sends the frames that were held back for batching.
     fn flush(&mut self);
 
-    /// The same as a turn begins. If the endpoint [polls on](super::Local::polls_on), it may leave a
-    /// stream's frames to a later turn.
+    /// Flushes at the start of a turn. If the endpoint [polls on](super::Local::polls_on), the link may
+    /// hold a stream's frames back for a later turn.
     #[inline(always)]
     fn begin_turn(&mut self) {
         self.flush();
@@ -77,7 +77,7 @@ pub(crate) trait Link: OneSided + Send {
 
     /// Has the peer read that until this link next carries a frame. Needs [`can_read_log`](Self::can_read_log)
     /// and [`can_lend`](Self::can_lend). Gives the word that says whether the peer spins.
-    fn lend_log(&mut self, _invitation: Invitation) -> WatchedWord {
+    fn lend_log(&mut self, _chunk_loan: ChunkLoan) -> WatchedWord {
         unreachable!("its peer can read no log")
     }
 
@@ -91,8 +91,8 @@ pub(crate) trait Link: OneSided + Send {
 
     fn has_frame(&self) -> bool;
 
-    /// The same after a delivery. If the endpoint [polls on](super::Local::polls_on), it may leave the
-    /// look to the next turn.
+    /// Like `has_frame`, but asked after a delivery. If the endpoint [polls on](super::Local::polls_on),
+    /// the link may say no and look in the next turn instead.
     #[inline(always)]
     fn has_more_for_turn(&mut self) -> bool {
         self.has_frame()
@@ -195,8 +195,8 @@ pub(crate) trait Link: OneSided + Send {
     /// The link will soon go cold, so its peer is to [knock](super::Knocks) for the next frame, if it can.
     fn ask_to_knock(&mut self) {}
 
-    /// The link is no longer looked at every turn. Unless its poller reports each arrival, it points `word`
-    /// at memory that changes with the next frame. Says whether only a look at that would tell.
+    /// The link is going cold. Unless its poller reports each arrival, it points `word` at memory that the next frame
+    /// changes. Returns true if the connection must be swept, since nothing else would report its work.
     fn watch(&self, _word: &mut WatchedWord) -> bool {
         false
     }

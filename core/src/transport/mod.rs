@@ -12,6 +12,7 @@
 pub(crate) mod bytes;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod knocks;
 mod link;
 mod local;
 mod one_sided;
@@ -22,12 +23,14 @@ pub(crate) mod shm;
 pub(crate) mod tcp;
 #[cfg(verbs)]
 pub(crate) mod verbs;
+mod watched_word;
 
 use std::net::ToSocketAddrs;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+pub(crate) use knocks::{Knock, Knocks};
 pub(crate) use link::{Borrowed, Frames, Lease, Lender, Link};
 pub(crate) use local::{Courier, Errand, Local, Update};
 pub use one_sided::Outcome;
@@ -35,7 +38,8 @@ pub(crate) use one_sided::{Action, OneSided, Operation};
 pub(crate) use poller::{Links, Poller};
 pub(crate) use privacy::Privacy;
 pub(crate) use setup::{Acceptor, Channel, Offer, Opened, Port, Setup, Step, Target, Terms};
-pub(crate) use shm::{Invitation, Knock, Knocks, LargeRings, Log, WatchedWord};
+pub(crate) use shm::{ChunkLoan, LargeRings, Log};
+pub(crate) use watched_word::WatchedWord;
 
 use crate::base::Location;
 use crate::{Address, CloseReason, Error, Result, Transport};

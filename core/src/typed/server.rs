@@ -23,12 +23,12 @@ use crate::handle::{Call, Connection};
 #[derive(derive_more::Debug)]
 #[debug("Server({:?})", routes.values().map(|route| route.name).collect::<Vec<_>>())]
 pub struct Server<State = ()> {
-    pub(super) routes: BTreeMap<u32, Route<State>>,
+    pub(super) routes: BTreeMap<u32, ServedMethod<State>>,
     pub(super) state: Arc<State>,
     pub(super) max_calls: usize,
 }
 
-pub(super) struct Route<State> {
+pub(super) struct ServedMethod<State> {
     pub(super) name: &'static str,
     pub(super) is_streamed: bool,
     pub(super) start: Box<Start<State>>,
@@ -104,7 +104,7 @@ impl<State: Send + Sync + 'static> Server<State> {
             };
             answer::<C, _>(name, call, work).boxed()
         };
-        self.route(number, Route { name, is_streamed: false, start: Box::new(start) })
+        self.route(number, ServedMethod { name, is_streamed: false, start: Box::new(start) })
     }
 
     /// Serves the streamed calls of `method`. What `handler` returns is the call's status.
@@ -144,7 +144,10 @@ impl<State: Send + Sync + 'static> Server<State> {
             };
             answer::<C, _>(name, call, work).boxed()
         };
-        self.route(method.number(), Route { name, is_streamed: true, start: Box::new(start) })
+        self.route(
+            method.number(),
+            ServedMethod { name, is_streamed: true, start: Box::new(start) },
+        )
     }
 
     /// Answers the calls of `method` with a tower [`Service`]. Each call waits until a clone of it
@@ -180,7 +183,7 @@ impl<State: Send + Sync + 'static> Server<State> {
     }
 
     #[track_caller]
-    fn route(mut self, number: u32, route: Route<State>) -> Self {
+    fn route(mut self, number: u32, route: ServedMethod<State>) -> Self {
         let name = route.name;
         if let Some(earlier) = self.routes.insert(number, route) {
             collide(earlier.name, name, number);

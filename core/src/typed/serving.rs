@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::server::Route;
+use super::server::ServedMethod;
 use super::tasks::Tasks;
 use super::waiting::Waiting;
 use super::{Failure, Server};
@@ -58,7 +58,7 @@ impl<State: Send + Sync + 'static> Server<State> {
         streams.finish().await;
     }
 
-    fn route_for(&self, call: &Call) -> Result<&Route<State>, Failure> {
+    fn route_for(&self, call: &Call) -> Result<&ServedMethod<State>, Failure> {
         match self.routes.get(&call.method()) {
             Some(route) if route.is_streamed == call.is_streamed() => Ok(route),
             Some(route) => Err(Failure::wrong_kind(route.name, route.is_streamed)),

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Line, Relay, Stage};
+use super::{Relay, RelayLine, Stage};
 use crate::calls::{Calls, send_failure};
 use crate::connection::{Connections, MOST_MOVED};
 use crate::{CallError, Cause, CloseReason, ConnId, Error, Event, Responder};
@@ -112,7 +112,7 @@ impl Calls {
         successor: Option<ConnId>,
     ) {
         successor.into_iter().for_each(|successor| self.move_relays(conn, successor));
-        while let Some(key) = self.relays.first(conn, Line::Requests) {
+        while let Some(key) = self.relays.first(conn, RelayLine::Requests) {
             self.fail_relay(connections, key, Cause::Closed(reason.clone().into()));
         }
         self.relays.connections.remove(conn);

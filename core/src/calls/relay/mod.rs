@@ -27,7 +27,7 @@ struct Relay {
     /// Items, and in the end the response.
     to_caller: Unread<KeptMessage>,
     /// Its place in a line, while its request or its response waits for room.
-    place: Option<Place>,
+    place: Option<RelayPlace>,
     /// The first tick at which it had something for the caller, since the caller last took anything.
     still_since: Option<Instant>,
 }
@@ -51,18 +51,18 @@ struct Destination {
 }
 
 #[derive(Clone, Copy)]
-enum Line {
+enum RelayLine {
     Requests,
     Responses,
 }
 
-type Place = (ConnId, Line, Index<usize>);
+type RelayPlace = (ConnId, RelayLine, Index<usize>);
 
 #[derive(Default)]
 struct OnConnection {
     /// The relays of the peer's calls.
     by_responder: HashMap<Responder, usize>,
-    /// By [`Line`]: the relays that wait for room on it.
+    /// By [`RelayLine`]: the relays that wait for room on it.
     lines: [VecList<usize>; 2],
 }
 
@@ -77,11 +77,11 @@ impl Relays {
         self.all.is_empty()
     }
 
-    fn first(&self, conn: ConnId, line: Line) -> Option<usize> {
+    fn first(&self, conn: ConnId, line: RelayLine) -> Option<usize> {
         self.connections.get(conn)?.lines[line as usize].front().copied()
     }
 
-    fn join_line(&mut self, key: usize, conn: ConnId, line: Line) {
+    fn join_line(&mut self, key: usize, conn: ConnId, line: RelayLine) {
         let waiting = &mut self.connections.get_or_default(conn).lines[line as usize];
         self.all[key].place.get_or_insert_with(|| (conn, line, waiting.push_back(key)));
     }

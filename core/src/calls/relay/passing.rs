@@ -1,7 +1,7 @@
 //! Passing a relay's items on in both directions, and its outcome back.
 
 use super::failure::fail_caller;
-use super::{Line, NO_ROOM_FOR_CALLER, Relay, Stage};
+use super::{NO_ROOM_FOR_CALLER, Relay, RelayLine, Stage};
 use crate::calls::{Calls, tag};
 use crate::connection::{Body, Connections, Unread, WhenFull};
 use crate::wire::tag::kind;
@@ -137,7 +137,7 @@ impl Calls {
         match (&*stage, to_caller.oldest()) {
             (Stage::Responding, Some(response)) => {
                 if let Err(Refused { error, .. }) = respond(connections, responder, response) {
-                    self.relays.join_line(key, responder.conn(), Line::Responses);
+                    self.relays.join_line(key, responder.conn(), RelayLine::Responses);
                     return Err(error);
                 }
             }

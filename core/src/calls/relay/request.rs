@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Destination, Line, Relay, Stage};
+use super::{Destination, Relay, RelayLine, Stage};
 use crate::calls::Calls;
 use crate::connection::{Body, Connections, Unread};
 use crate::{CallId, Cause, ConnId, Error, Message, Refused, Responder};
@@ -32,7 +32,7 @@ impl Calls {
         let give_up_at = deadline.into_iter().fold(now + patience, Instant::min);
         let destination = Destination { upstream, method, deadline, give_up_at };
         let key = self.relays.all.vacant_key();
-        let outcome = match self.relays.first(upstream, Line::Requests) {
+        let outcome = match self.relays.first(upstream, RelayLine::Requests) {
             Some(_) => Err(Refused { error: Error::Full, buf: body }),
             None => self.call_upstream(connections, (responder, key), destination, body, now),
         };
@@ -65,7 +65,7 @@ impl Calls {
             .insert(responder, key);
         self.streams.pause(responder.into());
         if is_waiting {
-            self.relays.join_line(key, upstream, Line::Requests);
+            self.relays.join_line(key, upstream, RelayLine::Requests);
             connections.endpoint.start_ticks();
         }
     }
@@ -97,7 +97,7 @@ impl Calls {
 
     /// Gives the relays that wait for room on this connection their turn.
     pub(in crate::calls) fn resume_relays(&mut self, connections: &mut Connections, conn: ConnId) {
-        for line in [Line::Responses, Line::Requests] {
+        for line in [RelayLine::Responses, RelayLine::Requests] {
             while let Some(key) = self.relays.first(conn, line) {
                 self.send_request(connections, key);
                 self.advance_relay(connections, key);
@@ -133,9 +133,9 @@ impl Calls {
 
     /// Has the requests that wait for one upstream wait for its successor.
     pub(in crate::calls) fn move_relays(&mut self, upstream: ConnId, successor: ConnId) {
-        while let Some(key) = self.relays.first(upstream, Line::Requests) {
+        while let Some(key) = self.relays.first(upstream, RelayLine::Requests) {
             self.relays.leave_line(key);
-            self.relays.join_line(key, successor, Line::Requests);
+            self.relays.join_line(key, successor, RelayLine::Requests);
             if let Stage::Waiting(destination) = &mut self.relays.all[key].stage {
                 destination.upstream = successor;
             }

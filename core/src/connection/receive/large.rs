@@ -1,4 +1,6 @@
 //! Delivering a large message, from the sender's pool or from our own.
+//!
+//! Its `unsafe` rests on the invariants of the receive loop and of `connection/message.rs`.
 
 use std::ptr::NonNull;
 use std::time::Duration;

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use self::large::deliver_large;
 use super::intake::{Blocker, Intake};
+use super::schedule::Attention;
 use super::tend::tend;
 use super::{Connections, Event, Handler, Host, Message};
 use crate::CloseReason;
@@ -80,10 +81,7 @@ pub(crate) fn serve_hot<H: Host>(
         let slot = &mut host.connections().slots[index].link;
         match dispatch!(slot, _link: L => serve::<L, H>(host, id, index, handler)) {
             Some(count) => *work += count,
-            None => {
-                let marks = &mut host.connections().slots[index].marks;
-                (marks.is_attentive, marks.is_due) = (false, false);
-            }
+            None => host.connections().slots[index].marks.attention = Attention::None,
         }
         at += 1;
     }
@@ -122,7 +120,7 @@ fn serve<L: Link, H: Host>(
         }
         Ok(Some(frames)) => Batch::EMPTY.after(deliver_other::<L, H>(host, index, frames, handler)),
         Ok(None)
-            if conn.marks.is_attentive
+            if conn.marks.is_attended()
                 && (conn.marks.has_chores() || link.has_unreported_work()) =>
         {
             return tend::<L, H>(host, index, 0, handler);
@@ -172,7 +170,7 @@ fn try_to_end<L: Link, H: Host>(
         link.end_batch();
         conn.marks.is_active = true;
     }
-    if conn.marks.is_attentive {
+    if conn.marks.is_attended() {
         unlikely();
         return Some(tend::<L, H>(host, index, batch.count, handler));
     }

@@ -4,6 +4,7 @@ use std::sync::OnceLock;
 
 use crossbeam_queue::ArrayQueue;
 
+/// Most queues stay short, so the first ring is small. Fast growth keeps the chain of rings short.
 const FIRST_CAPACITY: usize = 16;
 const GROWTH: usize = 4;
 

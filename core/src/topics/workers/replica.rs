@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::shared::{Inlet, Lane, Parcel, SharedTopic, Worker};
+use super::shared::{Inlet, Lane, Publication, SharedTopic, Worker};
 use crate::SharedBuf;
 use crate::memory::{Account, Source};
 
@@ -22,7 +22,7 @@ pub(in crate::topics) struct Replica {
     /// It is among the topics that wait for the pool.
     pub(super) awaits_pool: bool,
     /// The oldest message of each lane.
-    heads: Box<[Option<Parcel>]>,
+    heads: Box<[Option<Publication>]>,
     /// A message has left a lane since the publishers were last told.
     has_made_room: bool,
 }
@@ -113,7 +113,7 @@ impl Replica {
     }
 
     /// The lane's first message from `next` on. Older ones are dropped.
-    fn head(&mut self, from: usize, next: u64) -> Option<&Parcel> {
+    fn head(&mut self, from: usize, next: u64) -> Option<&Publication> {
         loop {
             match &self.heads[from] {
                 Some(head) if head.sequence >= next => return self.heads[from].as_ref(),
@@ -125,10 +125,10 @@ impl Replica {
 
     /// Takes the message that was [found](Self::find).
     pub(super) fn take(&mut self, from: usize) -> SharedBuf {
-        let parcel = self.heads[from].take().expect("it was found");
-        self.inlet().lanes[from].discharge(&parcel);
+        let publication = self.heads[from].take().expect("it was found");
+        self.inlet().lanes[from].discharge(&publication);
         self.has_made_room = true;
-        parcel.body
+        publication.body
     }
 
     /// Notifies the publishers that this worker has held back, if it may have ceased to.

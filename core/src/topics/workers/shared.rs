@@ -28,16 +28,16 @@ const LEAST_DEPTH: usize = 4096;
 /// The topics of one runtime, and the ways between its workers.
 pub(crate) struct Exchange {
     doorbells: Box<[OnceLock<Arc<Doorbell>>]>,
-    /// By the worker that they lead to, and then by the one that they come from.
-    routes: Box<[Box<[Route]>]>,
+    /// By the receiving worker, and then by the sending one.
+    pairs: Box<[Box<[WorkerPair]>]>,
     /// By name, each with the number of workers that have it open.
     open: Mutex<HashMap<String, (Arc<SharedTopic>, usize)>>,
     pub(super) smallest_pool: usize,
 }
 
 #[derive(Default)]
-struct Route {
-    /// The topics that the worker at its end should look at.
+struct WorkerPair {
+    /// The topics that the receiving worker should look at.
     news: Queue<Arc<SharedTopic>>,
     /// The sum of [`Lane::bytes`] over all topics.
     bytes: Arc<AtomicUsize>,
@@ -46,10 +46,10 @@ struct Route {
 impl Exchange {
     /// For workers with pools of these sizes.
     pub(crate) fn new(pools: &[usize]) -> Arc<Self> {
-        let routes = || pools.iter().map(|_| Route::default()).collect();
+        let pairs = || pools.iter().map(|_| WorkerPair::default()).collect();
         Arc::new(Self {
             doorbells: pools.iter().map(|_| OnceLock::new()).collect(),
-            routes: pools.iter().map(|_| routes()).collect(),
+            pairs: pools.iter().map(|_| pairs()).collect(),
             open: Mutex::default(),
             smallest_pool: pools.iter().copied().min().unwrap_or(0),
         })
@@ -59,7 +59,7 @@ impl Exchange {
     pub(crate) fn seat(self: &Arc<Self>, index: usize, doorbell: &Arc<Doorbell>) -> Option<Worker> {
         // For the news from workers that started earlier.
         self.doorbells[index].get_or_init(|| doorbell.clone()).ring();
-        (self.routes.len() > 1).then(|| Worker { exchange: self.clone(), index })
+        (self.pairs.len() > 1).then(|| Worker { exchange: self.clone(), index })
     }
 }
 
@@ -72,7 +72,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(super) fn count(&self) -> usize {
-        self.exchange.routes.len()
+        self.exchange.pairs.len()
     }
 
     pub(super) fn open(&self, name: &str, options: TopicOptions) -> Result<Arc<SharedTopic>> {
@@ -109,14 +109,14 @@ impl Worker {
     /// Has a worker, which may be this one, look at the topic in its next poll.
     pub(super) fn notify(&self, worker: usize, topic: &Arc<SharedTopic>) {
         if !topic.inlets[worker].has_news.swap(true, SeqCst) {
-            self.exchange.routes[worker][self.index].news.push(topic.clone());
+            self.exchange.pairs[worker][self.index].news.push(topic.clone());
             self.exchange.doorbells[worker].get().inspect(|doorbell| doorbell.ring());
         }
     }
 
     /// Adds the topics that this worker has been told to look at.
     pub(super) fn collect_news(&self, topics: &mut Vec<Arc<SharedTopic>>) {
-        for Route { news, .. } in &self.exchange.routes[self.index] {
+        for WorkerPair { news, .. } in &self.exchange.pairs[self.index] {
             for topic in (0..news.len()).map_while(|_| news.pop()) {
                 topic.inlets[self.index].has_news.swap(false, SeqCst);
                 topics.push(topic);
@@ -139,15 +139,15 @@ pub(super) struct SharedTopic {
 
 impl SharedTopic {
     fn new(exchange: &Exchange, name: &str, options: TopicOptions) -> Arc<Self> {
-        let lane = |route: &Route| Lane {
-            parcels: Queue::default(),
+        let lane = |pair: &WorkerPair| Lane {
+            publications: Queue::default(),
             depth: LEAST_DEPTH.max(options.backlog).max(options.history),
             bytes: 0.into(),
-            route_bytes: route.bytes.clone(),
+            pair_bytes: pair.bytes.clone(),
             is_awaited: false.into(),
         };
-        let inlet = |routes: &[Route]| Inlet {
-            lanes: routes.iter().map(lane).collect(),
+        let inlet = |pairs: &[WorkerPair]| Inlet {
+            lanes: pairs.iter().map(lane).collect(),
             // Until that worker knows better, since subscribers may be waiting there.
             wants_messages: true.into(),
             has_holders: false.into(),
@@ -162,7 +162,7 @@ impl SharedTopic {
             options,
             next: 1.into(),
             is_closed: false.into(),
-            inlets: exchange.routes.iter().map(|routes| inlet(routes)).collect(),
+            inlets: exchange.pairs.iter().map(|pairs| inlet(pairs)).collect(),
         })
     }
 }
@@ -195,24 +195,24 @@ impl Inlet {
             lane.discharge(&oldest);
         }
         lane.bytes.fetch_add(charge(body), Relaxed);
-        lane.route_bytes.fetch_add(charge(body), Relaxed);
-        lane.parcels.push(Parcel { sequence, body: body.clone() });
+        lane.pair_bytes.fetch_add(charge(body), Relaxed);
+        lane.publications.push(Publication { sequence, body: body.clone() });
     }
 }
 
 /// A message in the pool of the worker that published it.
-pub(super) struct Parcel {
+pub(super) struct Publication {
     pub(super) sequence: u64,
     pub(super) body: SharedBuf,
 }
 
 /// A topic's messages on their way from one worker to another, in order.
 pub(super) struct Lane {
-    parcels: Queue<Parcel>,
+    publications: Queue<Publication>,
     depth: usize,
     /// What they take of the publisher's pool, until each is [discharged](Self::discharge).
     bytes: AtomicUsize,
-    route_bytes: Arc<AtomicUsize>,
+    pair_bytes: Arc<AtomicUsize>,
     /// The publisher is held back, and must be notified of room.
     pub(super) is_awaited: AtomicBool,
 }
@@ -224,26 +224,22 @@ impl Lane {
 
     /// `account` is the publisher's.
     pub(super) fn has_room(&self, account: &Account, len: usize) -> bool {
-        self.parcels.len() < self.depth
-            && account.admits_for_worker(
-                self.bytes.load(SeqCst),
-                self.route_bytes.load(SeqCst),
-                len,
-            )
+        self.publications.len() < self.depth
+            && account.admits_for_worker(self.bytes.load(SeqCst), self.pair_bytes.load(SeqCst), len)
     }
 
-    pub(super) fn pop(&self) -> Option<Parcel> {
-        self.parcels.pop()
+    pub(super) fn pop(&self) -> Option<Publication> {
+        self.publications.pop()
     }
 
-    pub(super) fn discharge(&self, parcel: &Parcel) {
-        self.route_bytes.fetch_sub(charge(&parcel.body), SeqCst);
-        self.bytes.fetch_sub(charge(&parcel.body), SeqCst);
+    pub(super) fn discharge(&self, publication: &Publication) {
+        self.pair_bytes.fetch_sub(charge(&publication.body), SeqCst);
+        self.bytes.fetch_sub(charge(&publication.body), SeqCst);
     }
 }
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        self.route_bytes.fetch_sub(*self.bytes.get_mut(), Relaxed);
+        self.pair_bytes.fetch_sub(*self.bytes.get_mut(), Relaxed);
     }
 }

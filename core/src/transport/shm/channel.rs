@@ -12,13 +12,13 @@ use rustix::io::Errno;
 use sidelane_mempool::{Access, Mapping};
 
 use super::half::{Prepared, announced, prepare, takes_knocks, their_segment};
-use super::knocks::Knocker;
 use super::layout;
 use super::loans::PeerPool;
 use super::socket::{ACCEPT, CONFIRM, Doorbells, FAREWELL, REFUSE, RING, Received, Socket, WINDOW};
 use super::{Import, Link, Setup};
 use crate::base::{Tally, Watched};
 use crate::memory::PoolId;
+use crate::transport::knocks::Knocker;
 use crate::transport::setup::LEFT_EARLY;
 use crate::transport::{self, AnyLink, Local, Offer, OneSided as _, Opened, Pollers, Step};
 use crate::wire::WindowKey;

@@ -5,6 +5,12 @@
 //! link **seals** the chunk with that before it carries anything else, so the order of its frames holds.
 //! No reader is ever lapped, since a chunk is written once, and is reused only when all have given it back.
 //!
+//! ```text
+//! chunk   | word | tag | body | padding | word | tag | body | padding | ... | LEAVE | unused |
+//! ```
+//!
+//! Each frame is padded to its cache line, as a lone one is in [a ring](super::ring).
+//!
 //! Invariant: while `Tail::chunk` is not null, it points at a buffer of `Tail::size` bytes and a longest
 //! frame, which `Tail::buffer` keeps allocated. Nothing else in this process reads or writes its bytes: links
 //! only lend it. A log and its links belong to one endpoint, and so to one thread at a time.
@@ -26,9 +32,11 @@ use crate::base::prefetch;
 use crate::wire::frame::{Frame, LEAVE, MESSAGE, TAGGED, WORD};
 use crate::wire::tag::Tag;
 
+/// A larger one would be lent less often, and a slow reader would hold more of the pool.
 const LARGEST_CHUNK: usize = 256 << 10;
 /// Lending a chunk costs about as much as a few copies, so it is made for this many messages.
 const MESSAGES_IN_A_CHUNK: usize = 1024;
+/// With room for fewer, copies are cheaper than the loan.
 const FEWEST_MESSAGES: usize = 16;
 /// A chunk takes at most this part of the pool.
 const POOL_DIVISOR: usize = 64;
@@ -119,7 +127,7 @@ pub(crate) struct Log {
 }
 
 /// What a link needs to send its reader into an empty chunk.
-pub(crate) struct Invitation {
+pub(crate) struct ChunkLoan {
     pub(crate) chunk: SharedBuf,
     pub(super) offset: usize,
     pub(super) tail: Arc<Tail>,
@@ -149,10 +157,10 @@ impl Log {
     }
 
     /// For a chunk that was just begun, unless it has been sealed.
-    pub(crate) fn invitation(&mut self) -> Option<Invitation> {
+    pub(crate) fn chunk_loan(&mut self) -> Option<ChunkLoan> {
         let (chunk, offset) = self.tail.buffer.take()?;
         self.tail.buffer.set(Some((chunk.clone(), offset)));
-        Some(Invitation { chunk, offset, tail: self.tail.clone() })
+        Some(ChunkLoan { chunk, offset, tail: self.tail.clone() })
     }
 
     #[inline(always)]

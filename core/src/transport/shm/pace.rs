@@ -7,7 +7,8 @@
 
 use super::layout::LINE;
 
-/// This much, with no reply and no poll that found nothing, is a stream.
+/// This much, with no reply and no poll that found nothing, is a stream. Less would rest a reader
+/// sooner, and delay the message that follows a short burst.
 const STREAM: u64 = 16 * LINE as u64;
 
 /// Rests double while a stream lasts. They are in cycles of the CPU's counter, which runs at 2 to 4 GHz

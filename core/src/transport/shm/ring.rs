@@ -26,7 +26,8 @@ use crate::wire::frame::{Frame, KIND_MASK, MESSAGE, MOVE, WORD};
 /// that, which a commit may have to clear.
 pub(super) const RESERVE: u64 = 3 * LINE as u64;
 
-/// This much with no flush between is a burst.
+/// This much with no flush between is a burst. Less would pack frames sooner, and make more of them
+/// straddle two cache lines.
 const BURST: u64 = 8 * LINE as u64;
 /// Within a burst, the writer takes so many lines at a time back from the reader, this far ahead. Between
 /// distant cores that doubles a stream's rate, and anything from 1 to 4 KiB does as well.
@@ -103,7 +104,7 @@ pub(super) struct Writer {
     position: u64,
     /// A frame's position plus its content may reach this, going by the last credit seen.
     limit: u64,
-    /// The limit, or before it the place where sends turn into a burst, or a burst looks ahead again.
+    /// Where sends leave the fast path: at `limit`, or earlier where a burst begins or is due for its next prefetch.
     checkpoint: u64,
     spacing: Spacing,
     flushed: u64,
@@ -259,7 +260,8 @@ pub(super) struct FrameShape {
 pub(super) struct Likeness(u64);
 
 impl Likeness {
-    /// That of a frame which is too long. So no writer sends it, and each clears old content that has it.
+    /// Matches no valid frame: its lengths are too long to be sent, and writers clear stale bytes that
+    /// would look like it.
     pub(super) const NONE: Self = Self(u64::MAX << 32 | MESSAGE as u64);
 }
 

@@ -12,7 +12,7 @@
 use std::marker::PhantomData;
 use std::slice;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering, compiler_fence, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use sidelane_mempool::{Access, Mapping};
 
@@ -20,6 +20,7 @@ use super::layout::{LINE, RING, Ring, SKEW, SKEW_MASK, SLEEP, Words, ring_len, s
 use super::probe::RingView;
 use super::sleep::SPINS;
 use crate::base::prefetch;
+use crate::transport::WatchedWord;
 use crate::wire::frame::{Frame, Incoming, WORD};
 use crate::wire::tag::Tag;
 
@@ -35,8 +36,8 @@ pub(super) struct Segment {
     /// Turns a position into the offset of a word of the ring.
     mask: u64,
     small_message: usize,
-    /// That of the frames which its next reader is for.
-    cut: Cut,
+    /// The frame layout that the next `RingReader` starts with.
+    layout: FrameLayout,
 }
 
 // SAFETY: the pointers are into its mappings, which belong to no thread.
@@ -58,7 +59,7 @@ impl Segment {
             mapping,
             mask: mask_of(ring),
             small_message,
-            cut: Cut::default(),
+            layout: FrameLayout::default(),
         })
     }
 
@@ -72,7 +73,7 @@ impl Segment {
             ring: mapping.as_ptr(),
             ring_mapping: Arc::new(mapping),
             mask: mask_of(ring),
-            cut: Cut::default(),
+            layout: FrameLayout::default(),
             ..*self
         })
     }
@@ -95,7 +96,7 @@ impl Segment {
             ring: start,
             ring_mapping: pool.clone(),
             mask: mask_of(ring),
-            cut: Cut::default(),
+            layout: FrameLayout::default(),
             ..*self
         })
     }
@@ -124,6 +125,16 @@ impl Segment {
         unsafe { AtomicU64::from_ptr(self.at(position).cast()) }
     }
 
+    /// Has `word` watch the frame's word at `position`, and returns what that holds now.
+    pub(super) fn watch_frame(&self, position: u64, word: &mut WatchedWord) -> u64 {
+        word.watch(&self.ring_mapping, self.at(position).addr() - self.ring_mapping.as_ptr().addr())
+    }
+
+    /// Watches the word that says whether the segment's owner spins.
+    pub(super) fn watch_sleep(&self) -> WatchedWord {
+        WatchedWord::expecting(&self.mapping, SLEEP, SPINS)
+    }
+
     /// Asks for all of a frame's further lines at once. A handler's loads would ask for a few at a time.
     #[inline(never)]
     pub(super) fn prefetch_content(&self, position: u64, len: usize) {
@@ -140,19 +151,19 @@ impl Segment {
         unsafe { slice::from_raw_parts_mut(self.at(position).add(WORD), frame.content_len()) }
     }
 
-    /// Has its readers cut frames like this one from now on, unless it is too long.
+    /// Has its readers expect frames like this one from now on, unless it is too long.
     #[inline(always)]
     pub(super) fn expect(&mut self, frame: Frame) -> bool {
         let mut reader = self.reader();
         let is_within = reader.adjust(frame);
-        self.cut = reader.cut;
+        self.layout = reader.layout;
         is_within
     }
 
     #[inline(always)]
     pub(super) fn reader(&self) -> RingReader<'_> {
-        let Self { ring, mask, small_message, cut, .. } = *self;
-        RingReader { ring, mask, small_message, cut, mapped: PhantomData }
+        let Self { ring, mask, small_message, layout, .. } = *self;
+        RingReader { ring, mask, small_message, layout, mapped: PhantomData }
     }
 
     /// Copies the content of a frame that the peer has committed, and may be changing, for this
@@ -207,7 +218,7 @@ fn mask_of(ring: usize) -> u64 {
 
 /// Where the parts of a frame are, from its word on. It is no longer than agreed.
 #[derive(Clone, Copy, Default)]
-struct Cut {
+struct FrameLayout {
     header_len: usize,
     body_at: usize,
     body_len: usize,
@@ -219,7 +230,7 @@ pub(super) struct RingReader<'a> {
     ring: *mut u8,
     mask: u64,
     small_message: usize,
-    cut: Cut,
+    layout: FrameLayout,
     mapped: PhantomData<&'a Segment>,
 }
 
@@ -235,7 +246,7 @@ impl<'a> RingReader<'a> {
         let is_within = frame.is_within(self.small_message);
         if is_within {
             let Frame { header_len, body_len, .. } = frame;
-            self.cut = Cut { header_len, body_at: WORD + frame.body_offset(), body_len };
+            self.layout = FrameLayout { header_len, body_at: WORD + frame.body_offset(), body_len };
         }
         is_within
     }
@@ -249,68 +260,13 @@ impl<'a> RingReader<'a> {
     /// The header and the body of a frame that the peer has committed.
     #[inline(always)]
     pub(super) fn parts_at(&self, position: u64) -> (&'a [u8], &'a [u8]) {
-        let (word, Cut { header_len, body_at, body_len }) = (self.at(position), self.cut);
+        let (word, FrameLayout { header_len, body_at, body_len }) =
+            (self.at(position), self.layout);
         // SAFETY: in bounds and mapped while borrowed. The peer leaves them alone: see the invariant.
         unsafe {
             let header = slice::from_raw_parts(word.add(WORD), header_len);
             (header, slice::from_raw_parts(word.add(body_at), body_len))
         }
-    }
-}
-
-/// Watches one word of a peer's for any change.
-pub(crate) struct WatchedWord {
-    /// In `mapping`, or else `STILL`.
-    word: *const AtomicU64,
-    seen: u64,
-    mapping: Option<Arc<Mapping>>,
-}
-
-static STILL: AtomicU64 = AtomicU64::new(0);
-
-// SAFETY: the word is atomic, and stays mapped on any thread.
-unsafe impl Send for WatchedWord {}
-
-impl Default for WatchedWord {
-    fn default() -> Self {
-        Self { word: &raw const STILL, seen: 0, mapping: None }
-    }
-}
-
-impl WatchedWord {
-    /// Watches the word at `position`, and returns what that holds now.
-    pub(super) fn watch(&mut self, theirs: &Segment, position: u64) -> u64 {
-        if !self.mapping.as_ref().is_some_and(|mapping| Arc::ptr_eq(mapping, &theirs.ring_mapping))
-        {
-            self.mapping = Some(theirs.ring_mapping.clone());
-        }
-        self.word = theirs.at(position).cast();
-        self.seen = theirs.load_frame(position, Ordering::Relaxed);
-        self.seen
-    }
-
-    /// Watches the word that says whether the peer spins.
-    pub(super) fn of_sleep(theirs: &Segment) -> Self {
-        Self { word: theirs.word(SLEEP), seen: SPINS, mapping: Some(theirs.mapping.clone()) }
-    }
-
-    /// For such a word: whether the peer finds what was just published with no help.
-    #[inline(always)]
-    pub(crate) fn is_still_spinning(&self) -> bool {
-        compiler_fence(Ordering::SeqCst);
-        !self.has_changed()
-    }
-
-    /// Watches nothing, and gives this answer from now on.
-    #[inline]
-    pub(crate) fn fix(&mut self, has_changed: bool) {
-        (self.word, self.seen) = (&raw const STILL, has_changed.into());
-    }
-
-    #[inline(always)]
-    pub(crate) fn has_changed(&self) -> bool {
-        // SAFETY: the word is a static, or aligned and in the mapping that `self` keeps.
-        unsafe { &*self.word }.load(Ordering::Relaxed) != self.seen
     }
 }
 

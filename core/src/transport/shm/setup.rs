@@ -23,7 +23,7 @@ type Mappings = Rc<RefCell<HashMap<PoolId, Weak<Mapping>>>>;
 #[derive(Clone)]
 pub(crate) struct Setup {
     pub(super) epoll: Arc<OwnedFd>,
-    /// What peers have one of for each endpoint, each mapped once however many connections use it.
+    /// The pools and knock words of peer endpoints. Each is mapped once, however many connections use it.
     pools: Mappings,
     knocks: Mappings,
 }

@@ -1,4 +1,16 @@
 //! The descriptors of a connection: its socket, and the eventfds that wake each side.
+//!
+//! The client's first packet is its bare hello. `docs/wire-formats.md` lists the descriptors that the others carry.
+//!
+//! ```text
+//!           0   1      2        3            7
+//! accept    | 1 | the server's hello ...
+//! refuse    | 2 | a refusal ...
+//! confirm   | 3 |
+//! window    | 4 | slot | rights | generation |
+//! farewell  | 5 |
+//! ring      | 6 | log₂ |
+//! ```
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

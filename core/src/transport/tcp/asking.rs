@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 
 use sidelane_mempool::Pool;
 
-use super::input::Landing;
-use super::output::{Output, Purpose};
-use super::record::{MAX_REQUESTS, PIECE, Place, Record, Request, Verb};
+use super::input::PayloadSink;
+use super::output::{Output, WindowUse};
+use super::record::{MAX_REQUESTS, PIECE, Record, Request, Verb, WindowOffset};
 use crate::base::Standstill;
 use crate::memory::{Direction, Piece, Transfer};
 use crate::transport::{Action, Operation};
@@ -73,8 +73,8 @@ pub(super) struct Asking {
     is_halted: bool,
 }
 
-fn place(key: &WindowKey, offset: usize) -> Place {
-    Place { slot: key.slot, generation: key.generation, offset }
+fn place(key: &WindowKey, offset: usize) -> WindowOffset {
+    WindowOffset { slot: key.slot, generation: key.generation, offset }
 }
 
 impl Asking {
@@ -179,7 +179,7 @@ impl Asking {
                 let number = self.past_transfers + at;
                 if !is_read {
                     let range = local..local + len;
-                    output.push_window(&transfer.local, Purpose::Transfer(number), range);
+                    output.push_window(&transfer.local, WindowUse::Transfer(number), range);
                 }
                 self.unanswered.push_back(Unanswered {
                     owner: Owner::Transfer(number),
@@ -201,16 +201,16 @@ impl Asking {
     }
 
     /// Where the last `left` of those go.
-    pub(super) fn landing(&mut self, left: usize) -> Landing<'_> {
+    pub(super) fn sink(&mut self, left: usize) -> PayloadSink<'_> {
         let Unanswered { owner, offset, len, .. } = self.unanswered[0];
         let range = offset + len - left..offset + len;
         match owner {
             Owner::Transfer(serial) => {
-                Landing::Window(&self.transfers[serial - self.past_transfers].0.local, range)
+                PayloadSink::Window(&self.transfers[serial - self.past_transfers].0.local, range)
             }
             Owner::Operation(serial) => {
                 match &mut self.operations[serial - self.past_operations].operation.action {
-                    Action::Read(buf) => Landing::Bytes(&mut buf[range]),
+                    Action::Read(buf) => PayloadSink::Bytes(&mut buf[range]),
                     _ => unreachable!("only a read awaits data"),
                 }
             }

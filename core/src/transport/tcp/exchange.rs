@@ -5,7 +5,7 @@ use std::io;
 use super::asking::Asking;
 use super::fetching::Fetching;
 use super::inbox::Inbox;
-use super::input::Landing;
+use super::input::PayloadSink;
 use super::lending::Lending;
 use super::outbox::Outbox;
 use super::output::Output;
@@ -77,15 +77,15 @@ impl Exchange {
 
     /// Where the last `left` bytes of the record's payload go.
     #[inline]
-    pub(super) fn landing(&mut self, record: Record, left: usize) -> Landing<'_> {
+    pub(super) fn sink(&mut self, record: Record, left: usize) -> PayloadSink<'_> {
         match record {
-            Record::Frames { .. } => Landing::Bytes(self.inbox.room(left)),
-            Record::Body { .. } if self.keeps_body => Landing::Bytes(self.fetching.room(left)),
-            Record::Data { .. } => self.asking.landing(left),
+            Record::Frames { .. } => PayloadSink::Bytes(self.inbox.room(left)),
+            Record::Body { .. } if self.keeps_body => PayloadSink::Bytes(self.fetching.room(left)),
+            Record::Data { .. } => self.asking.sink(left),
             Record::Request(Request { place, verb: Verb::Write { len, .. } }) => {
-                self.serving.landing(place, len, left)
+                self.serving.sink(place, len, left)
             }
-            _ => Landing::Nowhere,
+            _ => PayloadSink::Nowhere,
         }
     }
 

@@ -1,4 +1,9 @@
 //! The frames that have arrived. They are a stream of bytes, so the last may be incomplete.
+//!
+//! ```text
+//! | word | content, padded to 8 bytes | word | content | word | part of the content
+//! ^ taken
+//! ```
 
 use std::collections::VecDeque;
 use std::io;

@@ -24,7 +24,7 @@ const LOOK_AHEAD_OF_LONG: usize = 8 * HEADER;
 const WHOLE: usize = 8;
 
 /// Where the next bytes of a payload belong.
-pub(super) enum Landing<'a> {
+pub(super) enum PayloadSink<'a> {
     Bytes(&'a mut [u8]),
     Window(&'a Window, Range<usize>),
     Nowhere,
@@ -64,12 +64,12 @@ impl Input {
                 let is_long =
                     record.payload_len() >= LONG && !matches!(record, Record::Frames { .. });
                 let ahead = if is_long { LOOK_AHEAD_OF_LONG } else { LOOK_AHEAD };
-                match exchange.landing(record, left) {
-                    Landing::Bytes(bytes) => (Some(Sink::bytes(bytes)), left, ahead),
-                    Landing::Window(window, range) => {
+                match exchange.sink(record, left) {
+                    PayloadSink::Bytes(bytes) => (Some(Sink::bytes(bytes)), left, ahead),
+                    PayloadSink::Window(window, range) => {
                         (Some(Sink::mapped(window.mapping(), range)), left, ahead)
                     }
-                    Landing::Nowhere => (None, 0, (SCRATCH - self.rest_len).min(left + ahead)),
+                    PayloadSink::Nowhere => (None, 0, (SCRATCH - self.rest_len).min(left + ahead)),
                 }
             }
         };
@@ -134,10 +134,10 @@ impl Input {
             };
             let payload;
             (payload, bytes) = bytes.split_at(left.min(bytes.len()));
-            match exchange.landing(record, left) {
-                Landing::Bytes(room) => room[..payload.len()].copy_from_slice(payload),
-                Landing::Window(window, range) => window.mapping().write(range.start, payload),
-                Landing::Nowhere => {}
+            match exchange.sink(record, left) {
+                PayloadSink::Bytes(room) => room[..payload.len()].copy_from_slice(payload),
+                PayloadSink::Window(window, range) => window.mapping().write(range.start, payload),
+                PayloadSink::Nowhere => {}
             }
             self.advance(exchange, payload.len())?;
         }

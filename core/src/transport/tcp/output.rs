@@ -14,6 +14,8 @@ use super::record::{HEADER, PIECE, Record};
 use super::sys::Source;
 use crate::{SharedBuf, Window};
 
+/// The parts, and the bytes of headers and short payloads, that one write gathers. More would save
+/// calls, and take memory for every connection.
 const PARTS: usize = 64;
 const OWN_BYTES: usize = 4 << 10;
 /// A payload up to this long is copied behind its header, which costs less than a part. That also
@@ -27,25 +29,32 @@ static ZEROS: [u8; 16 << 10] = [0; _];
 
 /// Why a window's bytes are sent.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
+pub(super) enum WindowUse {
     /// The peer reads the window that this slot grants.
     Slot(u8),
     /// The transfer with this number writes from it.
     Transfer(usize),
 }
 
-enum Place {
+enum Storage {
     /// The next of the output's own bytes.
     Own,
     /// The front of the outbox.
     Frames,
     Pool(SharedBuf),
-    Window(Window, Purpose),
+    Window(Window, WindowUse),
     Zeros,
 }
 
+/// What one write has come to.
+pub(super) struct Written {
+    pub(super) len: usize,
+    /// The socket took all that it was offered, and so may take more.
+    pub(super) is_whole: bool,
+}
+
 /// What has yet to be written of some bytes.
-struct Part(Place, Range<usize>);
+struct Part(Storage, Range<usize>);
 
 /// Where some of the next bytes lie.
 pub(super) enum Piece<'a> {
@@ -109,21 +118,21 @@ impl Output {
         self.own.extend_from_slice(bytes);
         self.len += bytes.len();
         match self.parts.back_mut() {
-            Some(Part(Place::Own, range)) => range.end = self.own.len(),
-            _ => self.parts.push_back(Part(Place::Own, start..self.own.len())),
+            Some(Part(Storage::Own, range)) => range.end = self.own.len(),
+            _ => self.parts.push_back(Part(Storage::Own, start..self.own.len())),
         }
     }
 
-    fn push_part(&mut self, place: Place, range: Range<usize>) {
+    fn push_part(&mut self, storage: Storage, range: Range<usize>) {
         self.len += range.len();
-        self.parts.push_back(Part(place, range));
+        self.parts.push_back(Part(storage, range));
     }
 
     /// Adds the first bytes of the outbox. A batch has them once.
     #[inline]
     pub(super) fn push_frames(&mut self, frames: &mut Buffer, len: usize) {
         if len > COPIED {
-            return self.push_part(Place::Frames, 0..len);
+            return self.push_part(Storage::Frames, 0..len);
         }
         self.push_copy(&frames.bytes()[..len]);
         frames.take(len);
@@ -132,14 +141,14 @@ impl Output {
     pub(super) fn push_pooled(&mut self, buf: &SharedBuf, range: Range<usize>) {
         match range.len() {
             ..=COPIED => self.push_copy(&buf[range]),
-            _ => self.push_part(Place::Pool(buf.clone()), range),
+            _ => self.push_part(Storage::Pool(buf.clone()), range),
         }
     }
 
     /// For a slot, an answer must be pushed next.
-    pub(super) fn push_window(&mut self, window: &Window, purpose: Purpose, range: Range<usize>) {
+    pub(super) fn push_window(&mut self, window: &Window, purpose: WindowUse, range: Range<usize>) {
         if range.len() > COPIED {
-            return self.push_part(Place::Window(window.clone(), purpose), range);
+            return self.push_part(Storage::Window(window.clone(), purpose), range);
         }
         let copy = &mut [0; COPIED][..range.len()];
         window.mapping().read(range.start, copy);
@@ -149,9 +158,9 @@ impl Output {
     /// Lets go of a revoked window. Its records are made up with zeros, and answered as revoked.
     pub(super) fn withdraw(&mut self, slot: u8) {
         for at in 0..self.parts.len() {
-            if matches!(self.parts[at].0, Place::Window(_, purpose) if purpose == Purpose::Slot(slot))
+            if matches!(self.parts[at].0, Storage::Window(_, purpose) if purpose == WindowUse::Slot(slot))
             {
-                self.parts[at].0 = Place::Zeros;
+                self.parts[at].0 = Storage::Zeros;
                 let answer = self.parts[at + 1].1.start;
                 self.own[answer..answer + HEADER].copy_from_slice(&Record::Answer(None).encode());
             }
@@ -161,9 +170,10 @@ impl Output {
     /// Lets go of the window of a transfer that has ended. Only a peer that answers before it has the
     /// bytes leaves any here, and it must not get what the window holds next.
     pub(super) fn end_transfer(&mut self, number: usize) {
-        for Part(place, _) in &mut self.parts {
-            if matches!(*place, Place::Window(_, purpose) if purpose == Purpose::Transfer(number)) {
-                *place = Place::Zeros;
+        for Part(storage, _) in &mut self.parts {
+            if matches!(*storage, Storage::Window(_, purpose) if purpose == WindowUse::Transfer(number))
+            {
+                *storage = Storage::Zeros;
             }
         }
     }
@@ -172,13 +182,13 @@ impl Output {
     #[inline(always)]
     pub(super) fn pieces<'a>(&'a self, frames: &'a Buffer) -> impl Iterator<Item = Piece<'a>> {
         let mut is_cut = false;
-        self.parts.iter().map_while(move |Part(place, range)| {
-            (!is_cut).then(|| match place {
-                Place::Own => Piece::Bytes(&self.own[range.clone()]),
-                Place::Frames => Piece::Bytes(&frames.bytes()[..range.len()]),
-                Place::Pool(buf) => Piece::Bytes(&buf[range.clone()]),
-                Place::Window(window, _) => Piece::Mapped(window.mapping(), range.clone()),
-                Place::Zeros => {
+        self.parts.iter().map_while(move |Part(storage, range)| {
+            (!is_cut).then(|| match storage {
+                Storage::Own => Piece::Bytes(&self.own[range.clone()]),
+                Storage::Frames => Piece::Bytes(&frames.bytes()[..range.len()]),
+                Storage::Pool(buf) => Piece::Bytes(&buf[range.clone()]),
+                Storage::Window(window, _) => Piece::Mapped(window.mapping(), range.clone()),
+                Storage::Zeros => {
                     is_cut = range.len() > ZEROS.len();
                     Piece::Bytes(&ZEROS[..range.len().min(ZEROS.len())])
                 }
@@ -186,14 +196,13 @@ impl Output {
         })
     }
 
-    /// Offers `write` the next bytes, and takes off as many as it has written. Says how many that
-    /// was, and whether it was all that it was offered.
+    /// Offers `write` the next bytes, and takes off as many as it has written.
     #[inline]
     pub(super) fn write<E>(
         &mut self,
         frames: &mut Buffer,
         write: impl FnOnce(&[Source<'_>]) -> Result<usize, E>,
-    ) -> Result<(usize, bool), E> {
+    ) -> Result<Written, E> {
         let (mut sources, mut offered) = (SmallVec::<[_; 2 * PARTS]>::new(), 0);
         for piece in self.pieces(frames) {
             offered += piece.len();
@@ -205,15 +214,15 @@ impl Output {
         let written = write(&sources)?;
         drop(sources);
         self.advance(frames, written);
-        Ok((written, written == offered))
+        Ok(Written { len: written, is_whole: written == offered })
     }
 
     /// Takes off so many of the next bytes.
     #[inline]
     pub(super) fn advance(&mut self, frames: &mut Buffer, mut written: usize) {
-        while let Some(Part(place, range)) = self.parts.front_mut() {
+        while let Some(Part(storage, range)) = self.parts.front_mut() {
             let len = written.min(range.len());
-            if let Place::Frames = place {
+            if let Storage::Frames = storage {
                 frames.take(len);
             }
             (range.start, written) = (range.start + len, written - len);

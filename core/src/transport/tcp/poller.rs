@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::Link;
 use super::input::SCRATCH;
+use super::link::ReadOutcome;
 use super::socket::{Ready, SocketSet};
 use crate::transport::Links;
 
@@ -22,12 +23,12 @@ pub(crate) struct Poller(Option<Box<Sockets>>);
 
 struct Sockets {
     set: Arc<SocketSet>,
-    reader: Reader,
+    reader: SocketReader,
     /// The last turn did not look at the set.
     has_skipped_set: bool,
 }
 
-struct Reader {
+struct SocketReader {
     scratch: Box<[u8]>,
     favourite: Option<Favourite>,
 }
@@ -41,12 +42,15 @@ struct Favourite {
     reads: u32,
 }
 
-impl Reader {
+impl SocketReader {
     /// Says whether anything came.
     #[inline]
     fn receive(&mut self, links: &mut impl Links, index: usize) -> bool {
         let Some((link, mut tab)) = links.with_tab::<Link>(index) else { return false };
-        let Some(needs_tending) = link.receive(&mut self.scratch, &mut tab) else { return false };
+        let needs_tending = match link.receive(&mut self.scratch, &mut tab) {
+            ReadOutcome::Nothing => return false,
+            outcome => outcome == ReadOutcome::Chores,
+        };
         match &mut self.favourite {
             Some(Favourite { index: same, quiet_turns, reads }) if *same == index => {
                 (*quiet_turns, *reads) = (0, reads.wrapping_add(1));
@@ -124,7 +128,7 @@ impl crate::transport::Poller for Poller {
 
     fn on_open(&mut self, links: &mut impl Links, index: usize) {
         if let (None, Some(link)) = (&self.0, links.get::<Link>(index)) {
-            let reader = Reader { scratch: vec![0; SCRATCH].into(), favourite: None };
+            let reader = SocketReader { scratch: vec![0; SCRATCH].into(), favourite: None };
             self.0 =
                 Some(Box::new(Sockets { set: link.set.clone(), reader, has_skipped_set: false }));
         }

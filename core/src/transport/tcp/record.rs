@@ -63,13 +63,13 @@ pub(super) struct Credit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Request {
-    pub(super) place: Place,
+    pub(super) place: WindowOffset,
     pub(super) verb: Verb,
 }
 
 /// An offset in a granted window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct WindowOffset {
     pub(super) slot: u8,
     pub(super) generation: u32,
     pub(super) offset: usize,
@@ -131,7 +131,7 @@ impl Record {
             len @ ..=PIECE => Ok(len),
             _ => Err("a record is too long"),
         };
-        let place = Place { slot: header[1], generation: number, offset: second as usize };
+        let place = WindowOffset { slot: header[1], generation: number, offset: second as usize };
         let request = |verb| Self::Request(Request { place, verb });
         Ok(match header[0] {
             1 => Self::Frames { len: len()?, credit: Credit { taken: second, loan_limit: last } },
@@ -171,7 +171,7 @@ mod tests {
 
     #[test]
     fn each_kind_is_laid_out_as_documented() {
-        let place = Place { slot: 2, generation: 3, offset: 5 };
+        let place = WindowOffset { slot: 2, generation: 3, offset: 5 };
         let request = |verb| Record::Request(Request { place, verb });
         let credit = Credit { taken: 5, loan_limit: 6 };
         let cases = [

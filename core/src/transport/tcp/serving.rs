@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::input::Landing;
-use super::output::{Output, Purpose};
-use super::record::{MAX_REQUESTS, Place, Record, Request, Verb};
+use super::input::PayloadSink;
+use super::output::{Output, WindowUse};
+use super::record::{MAX_REQUESTS, Record, Request, Verb, WindowOffset};
 use crate::memory::{check_range, check_word, compare_swap};
 use crate::wire::Violation;
 use crate::{Rights, Window};
@@ -15,7 +15,7 @@ use crate::{Rights, Window};
 enum Owed {
     Answer(Option<u64>),
     /// The bytes are taken from the window as they are sent.
-    Read(Place, usize),
+    Read(WindowOffset, usize),
 }
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub(super) struct Serving {
     pub(super) served: usize,
 }
 
-fn range(place: Place, len: usize) -> Range<usize> {
+fn range(place: WindowOffset, len: usize) -> Range<usize> {
     place.offset..place.offset + len
 }
 
@@ -45,7 +45,7 @@ impl Serving {
         self.granted[usize::from(slot)] = None;
     }
 
-    fn window(&self, place: Place) -> Option<&Window> {
+    fn window(&self, place: WindowOffset) -> Option<&Window> {
         let (generation, window) = self.granted.get(usize::from(place.slot))?.as_ref()?;
         (*generation == place.generation).then_some(window)
     }
@@ -79,14 +79,16 @@ impl Serving {
     }
 
     /// Where the last `left` bytes of a write of `len` go.
-    pub(super) fn landing(&self, place: Place, len: usize, left: usize) -> Landing<'_> {
-        self.window(place).filter(|_| self.is_write_checked).map_or(Landing::Nowhere, |window| {
-            Landing::Window(window, place.offset + len - left..place.offset + len)
-        })
+    pub(super) fn sink(&self, place: WindowOffset, len: usize, left: usize) -> PayloadSink<'_> {
+        self.window(place)
+            .filter(|_| self.is_write_checked)
+            .map_or(PayloadSink::Nowhere, |window| {
+                PayloadSink::Window(window, place.offset + len - left..place.offset + len)
+            })
     }
 
     /// All of a write's bytes have come. Says whether they have all landed.
-    pub(super) fn end_write(&mut self, place: Place) -> bool {
+    pub(super) fn end_write(&mut self, place: WindowOffset) -> bool {
         let has_landed = self.is_write_checked && self.window(place).is_some();
         self.owed.push_back(Owed::Answer(has_landed.then_some(0)));
         has_landed
@@ -105,7 +107,7 @@ impl Serving {
                 Owed::Answer(value) => value,
                 Owed::Read(place, len) => self.window(place).map(|window| {
                     output.push(Record::Data { len });
-                    output.push_window(window, Purpose::Slot(place.slot), range(place, len));
+                    output.push_window(window, WindowUse::Slot(place.slot), range(place, len));
                     0
                 }),
             };

@@ -24,7 +24,7 @@ use crate::transport::bytes::StreamDoorbell;
 use crate::transport::{self, Errand};
 use crate::{CloseReason, Error, Policy, Result};
 
-/// Every slot of a deep send queue is as long, so this is just a short message.
+/// Every slot of a deep send queue grows with the inline size, so only a short message goes inline.
 const INLINE: u32 = 80;
 
 #[derive(Clone, Copy)]

@@ -28,9 +28,9 @@ type Registration = Mutex<Option<Registered<Window>>>;
 
 /// The registrations of the windows that one connection was granted, by slot.
 #[derive(Clone, Default)]
-pub(super) struct Granted(Arc<Mutex<HashMap<u8, Grant>>>);
+pub(super) struct Granted(Arc<Mutex<HashMap<u8, GrantedWindow>>>);
 
-type Grant = (Arc<Registration>, Ticket);
+type GrantedWindow = (Arc<Registration>, Ticket);
 
 pub(super) struct CardQueue {
     pub(super) queue: Watched<CompletionQueue>,
@@ -88,9 +88,9 @@ pub(super) enum Demand {
 }
 
 impl Demand {
-    /// Whether `shared` can spare a window for a host that has so many. A frozen peer keeps those that
-    /// it has, so a quarter is left for sending, the last window for a host that has none, and half
-    /// for peers that ask.
+    /// Whether `shared` can spare a deep window for a host that already has `held` of them. A frozen peer
+    /// never returns one, so some buffers stay free: a quarter for sending, plus one window for a host that
+    /// has none, and at least half unless the peer has asked.
     fn is_met_by(self, shared: &Buffers, held: usize) -> bool {
         let always_kept = shared.count() / 4 + if held > 0 { DEEP_RECEIVES } else { 0 };
         let kept = match self {

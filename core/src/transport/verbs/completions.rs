@@ -97,6 +97,7 @@ impl Completion<'_> {
 pub(crate) struct Entries([MaybeUninit<sys::ibv_wc>; Self::LEN]);
 
 impl Entries {
+    /// More would save calls to the provider, and delay the first one's message.
     pub(super) const LEN: usize = 16;
 
     #[inline(always)]
@@ -136,12 +137,12 @@ impl<'a> Completions<'a> {
     }
 }
 
-struct Channel {
+struct CompletionChannel {
     raw: NonNull<sys::ibv_comp_channel>,
     _domain: Arc<Domain>,
 }
 
-impl Drop for Channel {
+impl Drop for CompletionChannel {
     fn drop(&mut self) {
         // SAFETY: its completion queue holds it, and so is gone.
         unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
@@ -153,7 +154,7 @@ pub(crate) struct CompletionQueue {
     poll_cq: PollCq,
     /// Negative once a poll has failed, as that poll's count was.
     failure: AtomicI32,
-    channel: Channel,
+    channel: CompletionChannel,
 }
 
 // SAFETY: libibverbs' objects may be used from any thread, and from several at once.
@@ -166,7 +167,7 @@ impl CompletionQueue {
         let fail = |cause| Error::os("create a completion channel", cause);
         // SAFETY: the domain keeps the context open.
         let raw = created(unsafe { sys::ibv_create_comp_channel(domain.context) }).map_err(fail)?;
-        let channel = Channel { raw, _domain: domain.clone() };
+        let channel = CompletionChannel { raw, _domain: domain.clone() };
         // SAFETY: the context and the channel are valid, and the result keeps both.
         let cq = created(unsafe {
             let vectors = (*domain.context).num_comp_vectors.max(1) as u32;

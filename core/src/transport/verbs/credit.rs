@@ -17,7 +17,7 @@ pub(super) struct Credit {
     /// How many of those may be unacknowledged, and how many for one that is not full to be posted.
     window: u64,
     partial_window: u64,
-    /// The peer's receives of the size that it has left, which must be used up first.
+    /// Receives of the old size that the peer still has posted after a resize. They must be used up first.
     former: u8,
     /// Headers alone that are unacknowledged, and all that were sent, modulo 256.
     headers: u8,

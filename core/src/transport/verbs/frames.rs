@@ -16,7 +16,7 @@ const CUT: Violation = "a frame runs past its packet";
 /// Where the parts of frames with one word are. The next frame is usually like the last, and then
 /// needs no second look at its lengths.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct FrameShape {
     word: u64,
     kind: u8,
     header_len: usize,
@@ -25,13 +25,13 @@ pub(crate) struct Shape {
     span: usize,
 }
 
-impl Default for Shape {
+impl Default for FrameShape {
     fn default() -> Self {
         Self::of(MESSAGE.into())
     }
 }
 
-impl Shape {
+impl FrameShape {
     #[inline(always)]
     fn of(word: u64) -> Self {
         let frame @ Frame { kind, header_len, body_len } = Frame::unchecked(word);
@@ -63,7 +63,7 @@ pub(crate) struct Frames<'a> {
     /// What has not been stepped past starts here.
     next: *const u8,
     end: *const u8,
-    shape: Shape,
+    shape: FrameShape,
     longest_body: usize,
     packet: PhantomData<&'a [u8]>,
 }
@@ -73,12 +73,12 @@ impl<'a> Frames<'a> {
     #[inline(always)]
     pub(crate) fn new(
         unread: &'a [u8],
-        last: &mut Shape,
+        last: &mut FrameShape,
         longest_body: usize,
     ) -> Result<Self, Violation> {
         if !last.begins(unread) {
             unlikely();
-            *last = Shape::read(unread, longest_body)?;
+            *last = FrameShape::read(unread, longest_body)?;
         }
         let (current, end) = (unread.as_ptr(), unread.as_ptr_range().end);
         Ok(Self { current, next: current, end, shape: *last, longest_body, packet: PhantomData })
@@ -95,7 +95,7 @@ impl<'a> Frames<'a> {
 impl<'a> crate::transport::Frames<'a> for Frames<'a> {
     #[inline(always)]
     fn current(&self) -> Incoming<'a> {
-        let Shape { kind, header_len, body_at, body_len, .. } = self.shape;
+        let FrameShape { kind, header_len, body_at, body_len, .. } = self.shape;
         // SAFETY: see the invariant.
         unsafe {
             let header = slice::from_raw_parts(self.current.add(WORD), header_len);
@@ -116,7 +116,7 @@ impl<'a> crate::transport::Frames<'a> for Frames<'a> {
     fn has_another(&mut self) -> bool {
         if !self.shape.begins(self.unread()) {
             unlikely();
-            match Shape::read(self.unread(), self.longest_body) {
+            match FrameShape::read(self.unread(), self.longest_body) {
                 Ok(shape) if shape.kind == self.shape.kind => self.shape = shape,
                 _ => return false,
             }
@@ -134,7 +134,7 @@ mod tests {
     #[test]
     fn a_frame_cannot_reach_past_its_packet_even_if_it_is_like_the_last() {
         let frame = [Frame::new(MESSAGE, 0, 9).encode().to_le_bytes(), [7; 8], [7; 8]].concat();
-        let (packet, last) = (frame.repeat(3), &mut Shape::default());
+        let (packet, last) = (frame.repeat(3), &mut FrameShape::default());
         let mut frames = Frames::new(&packet[..64], last, 64).unwrap();
         for has_another in [true, false] {
             assert_eq!(frames.current().body, [7; 9]);

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use super::card::Demand;
-use super::frames::{Frames, Shape};
-use super::landing::Reader;
+use super::frames::{FrameShape, Frames};
+use super::landing::ReadFor;
 use super::operation::PostedOperation;
 use super::packet::{Flags, HEADER, Header, MOST_HEADERS};
 use super::packet_queue::PacketQueue;
@@ -39,8 +39,8 @@ pub(super) struct Inbox {
     /// so that in an exchange an answer carries them, or 0 while the oldest packet's loan has been taken.
     repost_at: usize,
     has_taken_loan: bool,
-    last_shape: Shape,
-    /// Loans that have no buffer yet, and before them those that have.
+    last_shape: FrameShape,
+    /// Loans that have no buffer yet. Older ones, which have one, are in `fetches`.
     announced: VecDeque<Loan>,
     fetches: VecDeque<PostedOperation>,
     /// One for each fetch.
@@ -135,7 +135,7 @@ impl Inbox {
     #[cold]
     fn announce(&mut self, packet: &[u8]) -> Result<(), Violation> {
         let mut frames =
-            Frames::new(&packet[HEADER..], &mut Shape::default(), self.terms.small_message)?;
+            Frames::new(&packet[HEADER..], &mut FrameShape::default(), self.terms.small_message)?;
         let loan = frames.current();
         frames.step_past();
         if loan.kind & frame::KIND_MASK != frame::LOAN || !frames.unread().is_empty() {
@@ -167,7 +167,8 @@ impl Inbox {
         let longest_body = self.terms.max_copied;
         packets.receives.all_unread().flat_map(move |mut bytes| {
             std::iter::from_fn(move || {
-                let mut frames = Frames::new(bytes, &mut Shape::default(), longest_body).ok()?;
+                let mut frames =
+                    Frames::new(bytes, &mut FrameShape::default(), longest_body).ok()?;
                 frames.step_past();
                 bytes = frames.unread();
                 Some(frames.current())
@@ -285,7 +286,7 @@ impl Inbox {
             let remote = KeyedAddress { address: place, key };
             self.fetches.push_back(PostedOperation::new(Action::Read(buf), remote, 0));
         }
-        let _all_staged = self.fetches.iter_mut().all(|fetch| fetch.stage(packets, Reader::Fetch));
+        let _all_staged = self.fetches.iter_mut().all(|fetch| fetch.stage(packets, ReadFor::Fetch));
         packets.qp.submit();
         None
     }

@@ -3,6 +3,11 @@
 //! The pool and a transfer's window must not be, so each connection has a ring for that, and each
 //! READ is copied to its place as it completes.
 //!
+//! ```text
+//! | free | the oldest READ's bytes | the next's | ... | free |     A READ is cut at the ring's end.
+//!        ^ copied                                     ^ asked
+//! ```
+//!
 //! Invariant: a [`Sink::Buffer`] is written only while its READ is outstanding.
 #![allow(unsafe_code)]
 
@@ -18,14 +23,14 @@ use super::request::{KeyedAddress, Verb};
 use crate::transport::Local;
 use crate::{Result, Window};
 
-/// The bytes that each [`Reader`] may have in flight: twice what a 100 Gbit/s link holds in a round
+/// The bytes that each [`ReadFor`] may have in flight: twice what a 100 Gbit/s link holds in a round
 /// trip of 5 µs.
 const SHARE: usize = 128 << 10;
 const LEN: usize = 3 * SHARE;
 
 /// Each has its own share of the ring, so that none starves another.
 #[derive(Clone, Copy)]
-pub(super) enum Reader {
+pub(super) enum ReadFor {
     Operation,
     Fetch,
     Transfer,
@@ -41,7 +46,7 @@ pub(super) enum Sink {
 struct Read {
     request: u64,
     len: usize,
-    reader: Reader,
+    read_for: ReadFor,
     sink: Sink,
 }
 
@@ -70,8 +75,8 @@ impl Landing {
     }
 
     /// The longest READ that can be posted now.
-    pub(super) fn room(&self, reader: Reader) -> usize {
-        (SHARE - self.in_flight[reader as usize]).min(LEN - self.asked % LEN)
+    pub(super) fn room(&self, read_for: ReadFor) -> usize {
+        (SHARE - self.in_flight[read_for as usize]).min(LEN - self.asked % LEN)
     }
 
     /// Needs [`room`](Self::room) and a free slot.
@@ -84,22 +89,22 @@ impl Landing {
         &mut self,
         qp: &mut QueuePair,
         from: KeyedAddress,
-        (reader, sink): (Reader, Sink),
+        (read_for, sink): (ReadFor, Sink),
         len: usize,
     ) {
-        assert!(len <= self.room(reader));
+        assert!(len <= self.room(read_for));
         // SAFETY: the range is inside the ring, which is reached by racy copies alone.
         unsafe { qp.stage(Verb::Read(from), self.ring.local_at(self.asked % LEN), len, true) };
         self.asked += len;
-        self.in_flight[reader as usize] += len;
-        self.reads.push_back(Read { request: qp.latest(), len, reader, sink });
+        self.in_flight[read_for as usize] += len;
+        self.reads.push_back(Read { request: qp.latest(), len, read_for, sink });
     }
 
     /// Takes a request's completion, and says up to which request all have completed. siw lets later
     /// ones complete before a READ does.
     pub(super) fn complete(&mut self, request: u64) -> u64 {
         if self.reads.front().is_some_and(|read| read.request == request)
-            && let Some(Read { len, reader, sink, .. }) = self.reads.pop_front()
+            && let Some(Read { len, read_for, sink, .. }) = self.reads.pop_front()
         {
             let (ring, at) = (&self.ring.memory, self.copied % LEN);
             match sink {
@@ -111,7 +116,7 @@ impl Landing {
                 }
             }
             self.copied += len;
-            self.in_flight[reader as usize] -= len;
+            self.in_flight[read_for as usize] -= len;
         }
         self.latest_completed = self.latest_completed.max(request);
         self.reads

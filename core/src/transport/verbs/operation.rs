@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::landing::{Reader, Sink};
+use super::landing::{ReadFor, Sink};
 use super::packet_queue::{CHUNK, PacketQueue};
 use super::request::{KeyedAddress, Verb};
 use crate::transport::Action;
@@ -23,7 +23,7 @@ pub(super) struct PostedOperation {
     /// Counts the connection's operations, and so picks an atomic's result word.
     serial: usize,
     posted_bytes: usize,
-    pub(super) last_request: Option<u64>,
+    last_request: Option<u64>,
 }
 
 impl PostedOperation {
@@ -46,6 +46,13 @@ impl PostedOperation {
         }
     }
 
+    /// For a write that has been posted inline, which the card never touches again.
+    #[inline(always)]
+    pub(super) fn posted_inline(self, request: u64) -> Self {
+        assert!(matches!(self.action, Action::Write(_)) && self.posted_bytes == 0);
+        Self { last_request: Some(request), ..self }
+    }
+
     #[inline(always)]
     fn is_posted(&self) -> bool {
         self.last_request.is_some()
@@ -58,14 +65,14 @@ impl PostedOperation {
 
     /// Stages as much as the send queue has room for, and says whether that was all.
     #[inline(always)]
-    pub(super) fn stage(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
-        while !self.is_posted() && self.stage_piece(packets, reader) {}
+    pub(super) fn stage(&mut self, packets: &mut PacketQueue, read_for: ReadFor) -> bool {
+        while !self.is_posted() && self.stage_piece(packets, read_for) {}
         self.is_posted()
     }
 
     /// Stages its next request, or returns `false` if there is no room.
     #[inline(always)]
-    fn stage_piece(&mut self, packets: &mut PacketQueue, reader: Reader) -> bool {
+    fn stage_piece(&mut self, packets: &mut PacketQueue, read_for: ReadFor) -> bool {
         if !packets.can_operate() {
             return false;
         }
@@ -82,7 +89,8 @@ impl PostedOperation {
             }
             Action::FetchAdd(add) => (Verb::FetchAdd(at, add), packets.result_address(self.serial)),
         };
-        let most = if matches!(verb, Verb::Read(_)) { packets.longest_read(reader) } else { CHUNK };
+        let most =
+            if matches!(verb, Verb::Read(_)) { packets.longest_read(read_for) } else { CHUNK };
         if most == 0 {
             return false;
         }
@@ -92,7 +100,7 @@ impl PostedOperation {
         unsafe {
             match verb {
                 Verb::Read(at) => packets.stage_read(
-                    (reader, at),
+                    (read_for, at),
                     (near, || Sink::Buffer(near.address)),
                     chunk,
                     true,

@@ -33,8 +33,8 @@ enum Cargo {
     Last,
 }
 
-/// A buffer that the card may be reading, until its request completes. The peer's word that it has the
-/// packet frees only the connection's own, which can hold nothing that is not for that peer.
+/// A buffer that the card may read until its request completes. The peer's credit frees it sooner only if
+/// it is the connection's own, since a shared buffer could be refilled with data for another peer.
 struct Posted {
     buffer: Buffer,
     request: u64,

@@ -11,7 +11,7 @@ use crate::wire::hello::LAYOUT;
 
 pub(crate) const HEADER: usize = 8;
 
-/// Where windows adapt, the headers alone that a side may have unacknowledged.
+/// The most header-only packets that a side may have unacknowledged, if credit windows adapt.
 pub(super) const MOST_HEADERS: u8 = 3;
 /// A deep window's receives. With a lean connection's own, they fit in a queue of 31.
 pub(super) const DEEP_RECEIVES: usize = 24;

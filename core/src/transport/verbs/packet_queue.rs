@@ -10,7 +10,7 @@ use super::buffers::{Buffer, Buffers};
 use super::card::{CardQueue, Counted, DeepWindow, Demand};
 use super::cm::CmId;
 use super::completions::Completion;
-use super::landing::{Landing, Reader, Sink};
+use super::landing::{Landing, ReadFor, Sink};
 use super::queue_pair::{QueuePair, Room};
 use super::receives::Receives;
 use super::request::{KeyedAddress, Verb};
@@ -136,8 +136,8 @@ impl PacketQueue {
 
     /// The most bytes that a READ can ask for now.
     #[inline]
-    pub(super) fn longest_read(&self, reader: Reader) -> usize {
-        self.landing.as_ref().map_or(CHUNK, |landing| landing.room(reader))
+    pub(super) fn longest_read(&self, read_for: ReadFor) -> usize {
+        self.landing.as_ref().map_or(CHUNK, |landing| landing.room(read_for))
     }
 
     /// Needs a free slot, and no more than the [longest](Self::longest_read).
@@ -148,7 +148,7 @@ impl PacketQueue {
     #[inline(always)]
     pub(super) unsafe fn stage_read(
         &mut self,
-        (reader, from): (Reader, KeyedAddress),
+        (read_for, from): (ReadFor, KeyedAddress),
         (into, sink): (KeyedAddress, impl FnOnce() -> Sink),
         len: usize,
         signal: bool,
@@ -157,7 +157,7 @@ impl PacketQueue {
         unsafe {
             match &mut self.landing {
                 None => self.qp.stage(Verb::Read(from), into, len, signal),
-                Some(landing) => landing.stage_read(&mut self.qp, from, (reader, sink()), len),
+                Some(landing) => landing.stage_read(&mut self.qp, from, (read_for, sink()), len),
             }
         }
     }

@@ -17,7 +17,7 @@ const ROOMY_CONNECTIONS: usize = 32;
 const LEAN_CREDITS: usize = 3;
 /// Fills the 256 bytes that mlx5 can take with the doorbell itself.
 const ROOMY_INLINE: u32 = 220;
-/// Every slot of the send queue is as long, so this halves it. It holds a message of 32 bytes.
+/// Every send-queue slot grows with the inline size, so this halves the queue's memory. A 32-byte message still fits.
 const LEAN_INLINE: u32 = 48;
 
 #[derive(Clone, Copy)]
@@ -64,8 +64,8 @@ impl Sizes {
         2 * self.credits
     }
 
-    /// One more than the credits collects frames while there is none. A lean connection has the one
-    /// that ensures progress, and otherwise uses shared ones.
+    /// One buffer for each credit, plus one that collects frames while credit is out. A lean connection
+    /// owns just one, which ensures progress, and otherwise uses shared buffers.
     pub(super) fn send_buffers(self) -> usize {
         if self.is_lean { 1 } else { self.credits + 1 }
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use super::card::CardQueue;
 use super::device::Registered;
-use super::landing::{Reader, Sink};
+use super::landing::{ReadFor, Sink};
 use super::packet_queue::{CHUNK, PacketQueue};
 use super::request::{KeyedAddress, Verb};
 use crate::base::Standstill;
@@ -20,6 +20,7 @@ use crate::{Error, Result, Window};
 
 /// Enough to keep a fast link busy, and little enough that a message behind it soon has its turn.
 const BYTES_IN_FLIGHT: usize = 2 * CHUNK;
+/// So that room comes back while the link still has most of those to send.
 const BYTES_BETWEEN_SIGNALS: usize = CHUNK / 4;
 /// Windows whose keys a link remembers.
 const REMEMBERED: usize = 8;
@@ -169,7 +170,7 @@ impl Transfers {
             while self.bytes_in_flight < BYTES_IN_FLIGHT
                 && packets.can_scatter()
                 && let most @ 1.. =
-                    if is_read { packets.longest_read(Reader::Transfer) } else { CHUNK }
+                    if is_read { packets.longest_read(ReadFor::Transfer) } else { CHUNK }
                 && let Some(Piece { local, remote, len }) = transfer.take(most)
             {
                 let remote = KeyedAddress { address: transfer.key.address, key: transfer.key.rkey }
@@ -186,7 +187,7 @@ impl Transfers {
                     let sink = || Sink::Window(transfer.local.clone(), local);
                     match is_read {
                         true => packets.stage_read(
-                            (Reader::Transfer, remote),
+                            (ReadFor::Transfer, remote),
                             (start.plus(local), sink),
                             len,
                             signal,

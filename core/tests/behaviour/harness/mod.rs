@@ -213,7 +213,8 @@ impl Net {
             Transport::Tcp | Transport::Tls | Transport::Auto => {
                 format!("{}://{}:0", self.transport, Self::loopback())
             }
-            _ => format!("rdma://{}:0", Self::ip()),
+            Transport::Rdma => format!("rdma://{}:0", Self::ip()),
+            other => panic!("the harness has no address for {other:?}"),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::mem::replace;
 
 use super::{Link, OUTSIDE_THE_POOL};
-use crate::transport::shm::log::Invitation;
+use crate::transport::shm::log::ChunkLoan;
 use crate::transport::shm::ring::Reader;
 use crate::transport::shm::segment::Segment;
 use crate::transport::{self, WatchedWord};
@@ -19,15 +19,15 @@ pub(super) struct Detour {
 
 /// The side that publishes.
 impl Link {
-    pub(super) fn send_into_log(&mut self, invitation: Invitation) -> WatchedWord {
-        let Invitation { chunk, offset, tail } = invitation;
+    pub(super) fn send_into_log(&mut self, chunk_loan: ChunkLoan) -> WatchedWord {
+        let ChunkLoan { chunk, offset, tail } = chunk_loan;
         let loan =
             Loan { place: offset as u64, len: chunk.len(), key: self.details.lent.add(chunk) };
         assert!(transport::Link::put(self, JOIN, &[], &loan.encode()));
         transport::Link::flush(self);
         self.writer.set_diverted(true);
         self.details.log = Some(tail);
-        WatchedWord::of_sleep(&self.theirs)
+        self.theirs.watch_sleep()
     }
 
     #[inline(never)]

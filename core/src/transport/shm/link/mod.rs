@@ -12,27 +12,27 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::frames::Frames;
 use super::half::Half;
-use super::knocks::Knocker;
 use super::layout::{LINE, Ring};
 use super::loans::{Borrowings, Lent, PeerPool};
-use super::log::{Invitation, Tail};
+use super::log::{ChunkLoan, Tail};
 use super::one_sided::{self, Imports};
 use super::pace::Pace;
 use super::ring::{FrameShape, FrameWord, Likeness, Reader, Writer};
-use super::segment::{self, Segment, WatchedWord};
+use super::segment::{self, Segment};
 use super::sleep::{SleepFlag, SleepWatch};
 use super::socket::{Doorbells, Socket};
 use super::volley::Volley;
 use crate::base::unlikely;
 use crate::memory::{PoolId, Tab, Transfer};
 use crate::stats::{ConnMeters, QueueProbe};
-use crate::transport::{self, AnyLink, Borrowed, Lease, Local, Offer, OneSided};
+use crate::transport::knocks::Knocker;
+use crate::transport::{self, AnyLink, Borrowed, Lease, Local, Offer, OneSided, WatchedWord};
 use crate::wire::frame::{self, Frame, Incoming, Loan, WORD};
 use crate::wire::tag::Tag;
 use crate::wire::{Violation, WindowKey};
 use crate::{CloseReason, ConnId, Outcome, Result, SharedBuf};
 use logs::Detour;
-use rings::Rings;
+use rings::RingsInUse;
 
 /// How far ahead the writer takes cache lines back from the reader. Nearer, a burst would catch up
 /// with a line that is still on its way.
@@ -54,8 +54,8 @@ pub(crate) struct Link {
     /// Those of the frame that began the last batch.
     shape: FrameShape,
     kind: u8,
-    /// The same again, if a frame like that needs nothing done before it is read. Nothing then depends
-    /// on its word, so the CPU fetches both of its cache lines at once.
+    /// The word of `shape` if such a frame needs no copy or prefetch, or else `Likeness::NONE`. On a match
+    /// no address depends on the loaded word, so the CPU fetches both of the frame's cache lines at once.
     expected: Likeness,
     /// Whether the last frame read was written in a burst.
     is_in_burst: bool,
@@ -70,7 +70,7 @@ pub(crate) struct Link {
 /// What a small message never touches.
 struct Details {
     sleep_flag: SleepFlag,
-    rings: Rings,
+    rings: RingsInUse,
     doorbells: Doorbells,
     /// Present if both sides knock.
     knocker: Option<Knocker>,
@@ -107,7 +107,7 @@ impl Link {
         let Half { segment: ours, sleep_flag, mirror, scratch, can_move, first_ring } = half;
         let details = Details {
             sleep_flag,
-            rings: Rings::new(&ours, mirror, &theirs, can_move),
+            rings: RingsInUse::new(&ours, mirror, &theirs, can_move),
             doorbells,
             knocker: None,
             log: None,
@@ -146,8 +146,9 @@ impl Link {
         link
     }
 
-    /// Prepares for as many bytes again as were just written. The reader polls their first cache line. If a
-    /// store then had to wait for one of the others, the reader could take the first back before its word is in it.
+    /// Prefetches, for writing, as many bytes as were just written, except the first cache line, which the
+    /// reader polls. Otherwise a store could stall on a later line, and the reader could take the first
+    /// line back before the frame's word is in it.
     #[inline(always)]
     fn take_lines_back(&self, written: u64) {
         let position = self.writer.position();
@@ -180,7 +181,7 @@ impl Link {
 
     /// The next frame is in other memory.
     fn start_reading_afresh(&mut self) {
-        // This segment has yet to be told how to cut a frame.
+        // This segment has yet to be told a frame's layout.
         self.expected = Likeness::NONE;
         self.pace.found_nothing(self.reader.position());
     }
@@ -272,8 +273,8 @@ impl transport::Link for Link {
         self.details.knocker.is_some() && self.details.log.is_none()
     }
 
-    fn lend_log(&mut self, invitation: Invitation) -> WatchedWord {
-        self.send_into_log(invitation)
+    fn lend_log(&mut self, chunk_loan: ChunkLoan) -> WatchedWord {
+        self.send_into_log(chunk_loan)
     }
 
     fn announce_logged(&mut self) {
@@ -440,7 +441,8 @@ impl transport::Link for Link {
 
     fn watch(&self, word: &mut WatchedWord) -> bool {
         let position = self.reader.position();
-        let has_frame = FrameWord::new(word.watch(&self.theirs, position), position).is_frame();
+        let has_frame =
+            FrameWord::new(self.theirs.watch_frame(position, word), position).is_frame();
         if has_frame {
             word.fix(true);
         }

@@ -21,7 +21,7 @@ use crate::wire::Violation;
 
 const BAD_RING: Violation = "the peer's ring is too short, or was never passed";
 
-pub(super) struct Rings {
+pub(super) struct RingsInUse {
     writing: Writing,
     /// Our ring was full at some time before the last tick.
     was_filled: bool,
@@ -37,7 +37,7 @@ pub(super) struct Rings {
     pub(super) probe: Probe,
 }
 
-impl Rings {
+impl RingsInUse {
     pub(super) fn new(
         ours: &Segment,
         mirror: Arc<Mapping>,
@@ -85,7 +85,7 @@ impl Link {
     }
 
     pub(super) fn has_filled_small_ring(&self) -> bool {
-        let Rings { writing, was_filled, .. } = &self.details.rings;
+        let RingsInUse { writing, was_filled, .. } = &self.details.rings;
         (self.writer.fills() > 0 || *was_filled)
             && matches!(writing, Writing::Small | Writing::Leaving { .. })
     }

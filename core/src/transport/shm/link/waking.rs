@@ -2,7 +2,7 @@
 
 use super::Link;
 use crate::transport;
-use crate::transport::shm::knocks::Knocker;
+use crate::transport::knocks::Knocker;
 
 impl Link {
     pub(in crate::transport::shm) fn use_knocks(&mut self, knocker: Knocker) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::CloseReason;
 
+/// A running holder lets go within about so many spins. After them, napping leaves it the core.
 const SPINS: usize = 256;
 const NAP: Duration = Duration::from_micros(200);
 /// At least five seconds of them. It is held for one copy, so by then its holder has been killed.

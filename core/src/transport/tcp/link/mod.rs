@@ -10,7 +10,8 @@ mod windows;
 use std::sync::Arc;
 
 use self::encrypted::Encryption;
-use self::stream::{Stream, Verdict};
+pub(super) use self::pump::ReadOutcome;
+use self::stream::{StreamDetector, Verdict};
 use self::watcher::Watcher;
 use super::exchange::Exchange;
 use super::inbox::Frames;
@@ -50,7 +51,7 @@ pub(crate) struct Link {
     /// The bytes of frames, and of bodies, that a burst may hold back.
     burst: usize,
     held_back: usize,
-    stream: Stream,
+    stream: StreamDetector,
     /// A stream's frames were held back, and nothing was written since. Reading waits for that too.
     is_holding: bool,
     /// The turns since the socket was read, and how far the frames had been taken in the last.
@@ -95,7 +96,7 @@ impl Link {
             in_burst: false,
             burst: BURST.min(ring / 4),
             held_back: 0,
-            stream: Stream::default(),
+            stream: StreamDetector::default(),
             is_holding: false,
             unread_turns: (0, 0),
             is_halted: false,

@@ -7,13 +7,24 @@ use super::{BURST, Link, Writing};
 use crate::CloseReason;
 use crate::memory::Tab;
 use crate::transport::tcp::exchange::Exchange;
+use crate::transport::tcp::output::Written;
 use crate::transport::tcp::record::PIECE;
 
 /// The bytes and the calls after which a link lets others have their turn, in each direction.
 pub(super) const BYTES_IN_A_TURN: usize = 4 * PIECE;
 pub(super) const CALLS_IN_A_TURN: usize = 16;
-/// While frames are being delivered, the socket is read only once in so many turns.
+/// While frames are being delivered, the socket is read only once in so many turns. More would save
+/// calls, and keep credit and answers waiting.
 const TURNS_PER_READ: u8 = 16;
+
+/// What a turn's reading has brought.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ReadOutcome {
+    Nothing,
+    Bytes,
+    /// The link needs tending: a loan is back, an operation has ended, or the stream has.
+    Chores,
+}
 
 impl Link {
     /// The first send since a flush leaves at once, and so does a burst that has grown long.
@@ -72,7 +83,9 @@ impl Link {
             let frames = &mut self.exchange.outbox.buffer;
             match self.output.write(frames, |sources| self.socket.send(sources)) {
                 Ok(_) if self.output.is_empty() && !self.exchange.has_output() => return true,
-                Ok((len, true)) if bytes + len < BYTES_IN_A_TURN => bytes += len,
+                Ok(Written { len, is_whole: true }) if bytes + len < BYTES_IN_A_TURN => {
+                    bytes += len
+                }
                 Ok(_) => break,
                 Err(cause) => {
                     self.stop_writing(cause);
@@ -97,21 +110,24 @@ impl Link {
         !self.is_halted && self.writing != Writing::Waiting
     }
 
-    /// Does a turn's reading. If anything came, it says whether the link needs tending.
+    /// Does a turn's reading.
     #[inline]
-    pub(crate) fn receive(&mut self, scratch: &mut [u8], tab: &mut Tab<'_>) -> Option<bool> {
+    pub(crate) fn receive(&mut self, scratch: &mut [u8], tab: &mut Tab<'_>) -> ReadOutcome {
         if self.is_halted || self.is_holding || self.is_busy_delivering() {
-            return None;
+            return ReadOutcome::Nothing;
         }
         let bytes = match self.encryption {
             None => self.read_plain(scratch, tab),
             Some(_) => self.read_encrypted(scratch, tab),
         };
         if self.is_halted {
-            return Some(true);
+            return ReadOutcome::Chores;
+        } else if bytes == 0 {
+            return ReadOutcome::Nothing;
         }
         let Exchange { has_ended_work, lending, outbox, .. } = &mut self.exchange;
-        (bytes > 0).then(|| std::mem::take(has_ended_work) || lending.has_returns(outbox.taken()))
+        let has_chores = std::mem::take(has_ended_work) || lending.has_returns(outbox.taken());
+        if has_chores { ReadOutcome::Chores } else { ReadOutcome::Bytes }
     }
 
     /// Says how many bytes came.

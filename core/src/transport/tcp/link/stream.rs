@@ -11,7 +11,7 @@ const TURNS_TO_BEGIN: u8 = 4;
 const PATIENCE: u64 = 1 << 18;
 
 #[derive(Default)]
-pub(super) struct Stream {
+pub(super) struct StreamDetector {
     turns: u8,
     /// The outbox's position at the end of the last turn that sent, and the time then.
     committed: (u64, u64),
@@ -29,7 +29,7 @@ pub(super) enum Verdict {
     Flush,
 }
 
-impl Stream {
+impl StreamDetector {
     #[inline(always)]
     pub(super) fn end(&mut self) {
         self.turns = 0;
@@ -66,7 +66,7 @@ mod tests {
     use super::*;
 
     /// The verdicts on turns that each send a byte and take so many tenths of the patience.
-    fn verdicts(stream: &mut Stream, tenths: &[u64]) -> Vec<Verdict> {
+    fn verdicts(stream: &mut StreamDetector, tenths: &[u64]) -> Vec<Verdict> {
         let (mut committed, mut now) = stream.committed;
         let mut queued = committed;
         let turn = |tenths: &u64| {
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn only_quick_turns_share_a_call_and_only_for_a_while() {
-        let stream = &mut Stream::default();
+        let stream = &mut StreamDetector::default();
         assert!(verdicts(stream, &[11; 9]).iter().all(|verdict| *verdict == Flush));
         assert_eq!(
             verdicts(stream, &[4, 4, 4, 4, 4, 4, 4, 11, 4]),
@@ -90,7 +90,7 @@ mod tests {
 
     #[test]
     fn a_turn_that_sends_nothing_ends_a_stream() {
-        let stream = &mut Stream::default();
+        let stream = &mut StreamDetector::default();
         assert_eq!(verdicts(stream, &[0; 4]), [Flush, Flush, Flush, Hold]);
         assert_eq!(stream.after_turn(4, 3), Flush);
         assert_eq!(verdicts(stream, &[0]), [Flush]);

@@ -109,7 +109,8 @@ impl Link {
         self.outbox.has_backlog() || self.is_operation_waiting
     }
 
-    /// Follows all that seals a packet, takes a header or stages, so that a lone frame needs one test.
+    /// Updates `BACKLOG`. Call it after sealing a packet, taking a header or staging, so that a lone frame
+    /// needs one test.
     fn note_backlog(&mut self) {
         self.holds.set(Holds::BACKLOG, self.has_backlog());
     }

@@ -6,7 +6,7 @@ use sidelane_mempool::Pool;
 
 use super::{Holds, Link};
 use crate::memory::Transfer;
-use crate::transport::verbs::landing::Reader;
+use crate::transport::verbs::landing::ReadFor;
 use crate::transport::verbs::operation::PostedOperation;
 use crate::transport::verbs::outbox::Haste;
 use crate::transport::verbs::queue_pair::SIGNAL_EVERY;
@@ -119,9 +119,12 @@ impl Link {
 
     /// Adds an operation to those that are open, with its request if that has been posted.
     #[inline(always)]
-    fn book(&mut self, operation: Operation, remote: KeyedAddress, request: Option<u64>) {
+    fn book(&mut self, operation: Operation, remote: KeyedAddress, inline_request: Option<u64>) {
         let mut booked = PostedOperation::new(operation.action, remote, self.started);
-        (booked.token, booked.last_request) = (operation.token, request);
+        if let Some(request) = inline_request {
+            booked = booked.posted_inline(request);
+        }
+        booked.token = operation.token;
         booked.started_at = self.local.now_ms.load(Ordering::Relaxed);
         self.operations.push_back(booked);
         self.started += 1;
@@ -154,7 +157,7 @@ impl Link {
     pub(super) fn stage_newest_operation(&mut self) {
         let newest = self.operations.back_mut();
         self.is_operation_waiting =
-            newest.is_some_and(|newest| !newest.stage(&mut self.packets, Reader::Operation));
+            newest.is_some_and(|newest| !newest.stage(&mut self.packets, ReadFor::Operation));
         self.note_backlog();
     }
 

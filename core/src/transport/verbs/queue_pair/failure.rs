@@ -12,7 +12,7 @@ impl QueuePair {
         self.failure.as_ref()
     }
 
-    /// Stops posting. The first reason stands.
+    /// Takes its free slots away, as the invariant needs. The first reason stands.
     #[cold]
     pub(crate) fn fail(&mut self, reason: CloseReason) {
         self.failure.get_or_insert(reason);

@@ -1,4 +1,6 @@
 //! Posting a request whose bytes are copied at once, so that they need no key and no owner.
+//!
+//! Its `unsafe` rests on the queue pair's invariant.
 
 use std::ptr;
 

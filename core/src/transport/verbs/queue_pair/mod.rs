@@ -1,6 +1,8 @@
 //! A queue pair, and the count of its send queue's slots. Every protocol posts through this.
 //!
-//! Invariant: the pointer is valid until the queue pair is destroyed, after which nothing is posted.
+//! Invariant: the pointer is valid until the queue pair is destroyed, after which nothing is posted: it has
+//! failed by then, and a failed one has no free slot.
+//!
 //! The send queue is counted here, because Soft-RoCE forgives an overflow that a card would not: a
 //! slot is free only once a later signalled request has completed.
 //!
@@ -32,7 +34,7 @@ use crate::{CloseReason, ConnId, Error, Result};
 /// One request in this many asks for a completion, unless [`QueuePair::signal_every`] says otherwise.
 /// Fewer would save a little of the card's work, and need as many more slots in every send queue.
 pub(super) const SIGNAL_EVERY: usize = 16;
-/// Tried in turn after the wish, since no attribute says what a card takes.
+/// Inline sizes to try if the requested one fails, since no attribute gives a card's limit.
 const SMALLER_INLINE: [u32; 4] = [124, 80, 48, 0];
 /// The requests that are posted together at first, and once there is one-sided work.
 const SHORT_CHAIN: usize = 3;
@@ -271,8 +273,9 @@ impl QueuePair {
     ///
     /// # Safety
     ///
-    /// `local` must be `len` registered bytes that nothing else touches, or if the verb only reads
-    /// them changes, until the request has completed or the queue pair is destroyed.
+    /// `local` must be `len` bytes that stay registered until the request has completed or the queue pair
+    /// is destroyed. If the verb writes them, nothing else may touch them until then. If it only reads them,
+    /// the peer may get whatever they hold meanwhile.
     #[inline(always)]
     pub(super) unsafe fn stage(
         &mut self,

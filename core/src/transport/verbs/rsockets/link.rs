@@ -22,6 +22,7 @@ use crate::transport::verbs::completions::CompletionQueue;
 use crate::transport::verbs::request::KeyedAddress;
 use crate::{CloseReason, Transport};
 
+/// The send queue's depth. More would keep more short writes in flight, for more pinned memory.
 const SENDS: usize = 256;
 /// Slots that data leaves free, and of those, the ones that offers leave for a heartbeat and the end.
 const SLOTS_FOR_OFFERS: usize = 12;
