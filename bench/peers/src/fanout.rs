@@ -16,7 +16,7 @@ use crate::peer::Options;
 /// Long enough for all of them to take a message.
 const PAUSE_NS: u64 = 20_000;
 /// The number of the message that ends a run.
-const LAST: u64 = u64::MAX;
+pub const LAST: u64 = u64::MAX;
 
 /// Is given a message and its number, and says whether it took that.
 pub trait Publish: FnMut(&[u8], u64) -> bool {}

@@ -5,7 +5,7 @@
 #[path = "../../src/clock.rs"]
 pub mod clock;
 pub mod exchange;
-mod fanout;
+pub mod fanout;
 pub mod floor;
 pub mod link;
 pub mod peer;

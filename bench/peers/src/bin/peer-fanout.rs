@@ -5,6 +5,7 @@ use std::mem::replace;
 use anyhow::Result;
 use clap::Parser;
 use sidelane::{Config, ConnectOptions, Endpoint, Event, Lag, TopicOptions};
+use sidelane_peers::fanout::LAST;
 use sidelane_peers::link::Receiver;
 use sidelane_peers::peer::{CONNECT_TIMEOUT, Options, pin, wait_for};
 
@@ -61,13 +62,19 @@ fn publish(Fanout { peer, poll_every }: &Fanout, address: &str, subscribers: usi
             unpolled = 0;
             endpoint.poll(|_, _| {});
         }
-        if peer.verify {
-            return endpoint.publish(topic, message).is_ok();
+        let is_taken = if peer.verify {
+            endpoint.publish(topic, message).is_ok()
+        } else {
+            endpoint.alloc(message.len()).is_ok_and(|mut buf| {
+                pattern.fill(&mut buf, number);
+                endpoint.publish_buf(topic, buf).is_ok()
+            })
+        };
+        // Only polls send the backlog, and none follows the last message.
+        while number == LAST && endpoint.subscribers(topic).any(|subscriber| subscriber.waiting > 0) {
+            endpoint.poll(|_, _| {});
         }
-        endpoint.alloc(message.len()).is_ok_and(|mut buf| {
-            pattern.fill(&mut buf, number);
-            endpoint.publish_buf(topic, buf).is_ok()
-        })
+        is_taken
     };
     peer.run_publisher(publish, "")
 }
