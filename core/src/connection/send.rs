@@ -143,6 +143,11 @@ impl Connections {
         )
     }
 
+    /// See [`Link::prepare_to_send`].
+    pub(crate) fn prepare_to_send(&self, conn: ConnId) {
+        self.slots[conn.index()].link.iter().for_each(|link| link.prepare_to_send());
+    }
+
     /// Sends a layer's message if there is room for it now. That works on a closing connection too.
     #[inline]
     pub(crate) fn offer(

@@ -152,8 +152,10 @@ impl Account {
         if others == 0 {
             return self.limits.guaranteed.max(ceiling);
         }
-        let left = shareable.saturating_sub(others) as f64 / shareable.max(1) as f64;
-        self.limits.guaranteed.max((ceiling as f64 * left.powi(STEEPNESS)) as usize)
+        // Only a signed number converts in one instruction.
+        let real = |bytes: usize| bytes as i64 as f64;
+        let left = real(shareable.saturating_sub(others)) / real(shareable.max(1));
+        self.limits.guaranteed.max((real(ceiling) * left.powi(STEEPNESS)) as i64 as usize)
     }
 
     /// The bytes that connections could still be given. A buffer that exists already takes no free

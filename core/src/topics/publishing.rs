@@ -138,7 +138,12 @@ impl Topics {
         let sequence = topic.next;
         topic.next += 1;
         topic.meters.newest.set(sequence);
-        for &member_key in topic.ungrouped() {
+        let mut later = topic.ungrouped();
+        while let Some(&member_key) = later.split_off_first() {
+            // So two cache misses overlap. Any earlier, a reader that spins would take its line back.
+            if let Some(&next_key) = later.first() {
+                connections.prepare_to_send(self.members[next_key].conn);
+            }
             let member = &mut self.members[member_key];
             let conn = &connections.slots[member.conn.index()];
             if member.line.is_none() {

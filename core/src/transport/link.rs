@@ -26,6 +26,9 @@ pub(crate) trait Link: OneSided + Send {
 
     // Sending.
 
+    /// A hint that it will be sent a frame once another link has been.
+    fn prepare_to_send(&self) {}
+
     /// Room for a frame's content. `None` if there is none now, or the frame is longer than agreed.
     fn claim(&mut self, frame: Frame) -> Option<&mut [u8]>;
 

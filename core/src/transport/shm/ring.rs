@@ -140,6 +140,13 @@ impl Writer {
         self.fits_at_once(content_len) || self.pass_checkpoint(ours, theirs, content_len)
     }
 
+    /// The same for a frame that is not about to be written, and so need not stop at each checkpoint.
+    #[inline(always)]
+    pub(super) fn would_fit<W: Words>(&mut self, ours: &W, theirs: &W, content_len: usize) -> bool {
+        self.position + (content_len as u64) < self.limit
+            || self.pass_checkpoint(ours, theirs, content_len)
+    }
+
     #[inline(always)]
     pub(super) fn fits_at_once(&self, content_len: usize) -> bool {
         self.position + (content_len as u64) < self.checkpoint

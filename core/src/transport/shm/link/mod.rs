@@ -205,6 +205,11 @@ impl transport::Link for Link {
         if let Some(AnyLink::Shm(link)) = slot { Some(link) } else { None }
     }
 
+    /// A short frame and the word after it lie within two cache lines.
+    fn prepare_to_send(&self) {
+        self.ours.prefetch_for_writing::<2>(self.writer.position());
+    }
+
     #[inline(always)]
     fn claim(&mut self, frame: Frame) -> Option<&mut [u8]> {
         let fits = frame.is_within(self.ours.small_message())
@@ -235,7 +240,8 @@ impl transport::Link for Link {
 
     #[inline]
     fn has_room(&mut self) -> bool {
-        self.writer.fits(&self.ours, &self.theirs, Frame::max_content(self.ours.small_message()))
+        let longest = Frame::max_content(self.ours.small_message());
+        self.writer.would_fit(&self.ours, &self.theirs, longest)
     }
 
     /// The ring keeps room for it.
