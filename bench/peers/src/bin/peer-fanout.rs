@@ -71,7 +71,8 @@ fn publish(Fanout { peer, poll_every }: &Fanout, address: &str, subscribers: usi
             })
         };
         // Only polls send the backlog, and none follows the last message.
-        while number == LAST && endpoint.subscribers(topic).any(|subscriber| subscriber.waiting > 0) {
+        while number == LAST && endpoint.subscribers(topic).any(|subscriber| subscriber.waiting > 0)
+        {
             endpoint.poll(|_, _| {});
         }
         is_taken
