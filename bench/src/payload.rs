@@ -3,6 +3,10 @@
 /// Up to this size a message is always written and read whole.
 pub(crate) const ALWAYS_WHOLE: usize = 256;
 const BLOCK: usize = 32;
+/// Payloads from this length go in strides. In a loop over blocks, a round trip of 1 MiB took 1.3 times
+/// as long if the linker had put that loop across two cache lines. At 256 bytes, strides are slower.
+const LONG: usize = 4 << 10;
+const STRIDE: usize = 128;
 
 /// Writes and checks payloads: every byte, or a stamp at each end.
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +85,9 @@ fn has_words(bytes: &[u8], first: u64) -> bool {
 
 #[inline(never)]
 fn write_all(bytes: &mut [u8], first: u64) {
+    if bytes.len() >= LONG {
+        return write_strides(bytes, first);
+    }
     write_words(bytes, first);
     let last = first.wrapping_add(bytes.len() as u64 / 8).to_le_bytes();
     bytes.as_chunks_mut::<8>().1.iter_mut().zip(last).for_each(|(byte, value)| *byte = value);
@@ -88,9 +95,34 @@ fn write_all(bytes: &mut [u8], first: u64) {
 
 #[inline(never)]
 fn has_all(bytes: &[u8], first: u64) -> bool {
+    if bytes.len() >= LONG {
+        return has_strides(bytes, first);
+    }
     let last = first.wrapping_add(bytes.len() as u64 / 8).to_le_bytes();
     has_words(bytes, first)
         && bytes.as_chunks::<8>().1.iter().zip(last).all(|(byte, value)| *byte == value)
+}
+
+#[inline(never)]
+fn write_strides(bytes: &mut [u8], mut first: u64) {
+    let (strides, rest) = bytes.as_chunks_mut::<STRIDE>();
+    for stride in strides {
+        write_words(stride, first);
+        first = first.wrapping_add(STRIDE as u64 / 8);
+    }
+    write_all(rest, first);
+}
+
+#[inline(never)]
+fn has_strides(bytes: &[u8], mut first: u64) -> bool {
+    let (strides, rest) = bytes.as_chunks::<STRIDE>();
+    for stride in strides {
+        if !has_words(stride, first) {
+            return false;
+        }
+        first = first.wrapping_add(STRIDE as u64 / 8);
+    }
+    has_all(rest, first)
 }
 
 /// A window that a peer writes payloads into.
@@ -140,6 +172,7 @@ mod tests {
             (256, false),
             (257, false),
             (257, true),
+            (LONG + 109, true),
         ] {
             let (pattern, mut bytes) = (Pattern::new(size, verify), vec![0; size]);
             pattern.fill(&mut bytes, 7);
@@ -148,6 +181,13 @@ mod tests {
                     && !pattern.holds(&bytes, 8)
                     && !pattern.holds(&bytes[1..], 7)
             );
+            if verify {
+                let words = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+                assert!(
+                    words.zip(stamp(7)..).all(|(word, due)| word == due),
+                    "as released peers check"
+                );
+            }
             for at in 0..size {
                 bytes[at] ^= 1;
                 let is_covered = verify || size <= 256 || at < 8 || at >= size - 8;
